@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtune.profiles.xplane_schema import XEvent, XSpace
+from mxtune.profiles.xplane.schema import XEvent, XSpace
 
 TRACES = Path(__file__).parent.parent / "traces"
 SHAPES = {"runtime": "emulated-healthy", "tpu": "simulated-premap-starved"}

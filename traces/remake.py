@@ -15,7 +15,7 @@ from mxtune.flags.table import PREMAP
 from mxtune.jobs import Cluster
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.local import LocalLauncher
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 from mxtune.results import Failure
 from mxtune.units import GiB, MiB
 from mxtune.workload import Case

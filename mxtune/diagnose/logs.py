@@ -11,8 +11,7 @@ from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import CHUNK_SIZE, FLAGS, PIECE_LIMIT, PREMAP, SHARD_SIZE, VARIABLE
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.naming import name_some
-from mxtune.profiles.log_starts import Start
-from mxtune.profiles.logs import HostLog
+from mxtune.profiles.logs import HostLog, Start
 from mxtune.results import PremapEvidence
 from mxtune.units import format_size, parse_size
 

@@ -16,13 +16,13 @@ from mxtune.files import decode_text
 from mxtune.profiles import limits
 from mxtune.profiles.events import Trace
 from mxtune.profiles.limits import Damaged, TooLarge, Unreadable
+from mxtune.profiles.text import GZIP_MARK
 from mxtune.profiles.trace_json import read_trace_json
-from mxtune.profiles.wire import Buffer
-from mxtune.profiles.xplane import read_xplane
+from mxtune.profiles.xplane.reader import read_xplane
+from mxtune.profiles.xplane.wire import Buffer
 from mxtune.units import KiB, MiB, format_size
 
 HEAD_BYTES = 64 * KiB
-GZIP_MARK = b"\x1f\x8b"
 
 _RIEGELI_MARK = bytes.fromhex("83af70d10d884a3f")
 _REPLACEMENT = "\ufffd".encode()

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from mxtune.errors import InputError
 from mxtune.profiles.cache import ReadCache
-from mxtune.profiles.formats import GZIP_MARK, read_trace
+from mxtune.profiles.formats import read_trace
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.locate import Source, is_remote, locate
 from mxtune.profiles.summary import summarise
+from mxtune.profiles.text import GZIP_MARK
 from mxtune.units import MiB
 
 _MOST_READERS = 8

@@ -14,7 +14,7 @@ from mxtune.profiles.formats import xplane_bytes
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.read import local_copy
-from mxtune.profiles.xplane_excerpt import write_slack_inputs
+from mxtune.profiles.xplane.excerpt import write_slack_inputs
 from mxtune.workload import COLLECTIVES
 
 _TIMEOUT = 300

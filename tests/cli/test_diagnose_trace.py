@@ -12,7 +12,7 @@ from mxtune.engines.simulated.profile import Scene, write_profiles
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.profiles import slack
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case
 from tests.profiles.made_up import job

@@ -4,7 +4,7 @@ import gzip
 import json
 from dataclasses import dataclass, field
 
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import MiB
 from mxtune.workload import COLLECTIVES
 

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from mxtune.diagnose.logs import diagnose_logs
 from mxtune.flags.table import CHUNK_SIZE, PREMAP
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.profiles import log_text
 from mxtune.profiles.logs import read_logs
 from mxtune.units import MiB
 from tests.profiles.log_samples import start_lines, write_log, write_log_folder
@@ -142,7 +141,7 @@ def as_csv(entries):
     ],
 )
 def test_cloud_logging_exports(tmp_path, monkeypatch, export, newest_first):
-    monkeypatch.setattr(log_text, "_BLOCK", 257)
+    monkeypatch.setattr("mxtune.profiles.text._BLOCK", 257)
     entries = [{"resource": {"labels": {"pod_name": f"pod-{n}"}}, "textPayload": line} for n, line in interleaved()]
     (tmp_path / "export").write_text(export(entries[::-1] if newest_first else entries))
     logs = read_logs([tmp_path / "export"])

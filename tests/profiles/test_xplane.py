@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxtune.profiles import formats, limits, xplane
+from mxtune.profiles import formats, limits
 from mxtune.profiles.events import Kind
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.summary import summarise
-from mxtune.profiles.wire import Buffer
-from mxtune.profiles.xplane import read_xplane
-from mxtune.profiles.xplane_schema import XEvent, XLine, XPlane, XSpace
+from mxtune.profiles.xplane import reader
+from mxtune.profiles.xplane.reader import read_xplane
+from mxtune.profiles.xplane.schema import XEvent, XLine, XPlane, XSpace
+from mxtune.profiles.xplane.wire import Buffer
 from tests.profiles.made_up import HOST, TPU, job
 
 IDS = st.sampled_from([0, 1, 8, 16, 34, 127, 128, 2064, 2**14, 2**21, 2**40, -1])
@@ -93,7 +94,7 @@ def test_a_mapped_file_read_in_many_batches_gives_the_same(tmp_path, monkeypatch
     profile = job(steps=40, each_step=lambda profile, _, start: profile.map(start + 9).add(TPU, "Other", "op", start))
     path = str(profile.write(tmp_path / "a.xplane.pb"))
     whole = summarise(formats.read_trace(path), "", "")
-    for module, name in ((formats, "_MAPPED_FROM"), (xplane, "_BATCH_EVENTS"), (xplane, "_LARGE")):
+    for module, name in ((formats, "_MAPPED_FROM"), (reader, "_BATCH_EVENTS"), (reader, "_LARGE")):
         monkeypatch.setattr(module, name, 7)
     parts = summarise(formats.read_trace(path), "", "")
     assert (parts.steps, parts.maps, parts.collectives) == (40, whole.maps, whole.collectives)

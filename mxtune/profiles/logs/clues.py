@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mxtune.profiles.log_text import Line, host_in, lines_with
+from mxtune.profiles.logs.lines import Line, host_in, lines_with
 
 _NEEDLES = (  # a plain search for these skips all other lines, far faster than the patterns could
     "argv[",

@@ -6,9 +6,9 @@ from typing import IO
 import numpy as np
 
 from mxtune.profiles.events import LINE_KINDS, OPS_PLANE, Kind, kind_of
-from mxtune.profiles.wire import FIRST_FIELD, SIZED, Buffer, Field, Run, tag
-from mxtune.profiles.xplane import EVENT, HLO_PLANE, OFFSET, line_name
-from mxtune.profiles.xplane_metadata import EVENT_METADATA, LINE, NAME, PLANE, Metadata, outline, parts, plane_name
+from mxtune.profiles.xplane.metadata import EVENT_METADATA, LINE, NAME, PLANE, Metadata, outline, parts, plane_name
+from mxtune.profiles.xplane.reader import EVENT, HLO_PLANE, OFFSET, line_name
+from mxtune.profiles.xplane.wire import FIRST_FIELD, SIZED, Buffer, Field, Run, tag
 from mxtune.units import MiB
 
 _MAP_VALUE = tag(2, SIZED)

@@ -8,7 +8,7 @@ import numpy as np
 from mxtune.profiles import limits
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge
-from mxtune.profiles.wire import SIZED, Buffer, Field, Run, tag
+from mxtune.profiles.xplane.wire import SIZED, Buffer, Field, Run, tag
 
 PLANE, WARNING = tag(1, SIZED), tag(3, SIZED)
 NAME = tag(2, SIZED)  # of a plane, a line, and both kinds of metadata

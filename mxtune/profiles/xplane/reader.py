@@ -22,8 +22,8 @@ from mxtune.profiles.events import (
 )
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge, Unreadable
-from mxtune.profiles.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Run, tag
-from mxtune.profiles.xplane_metadata import NAME, PLANE, WARNING, Metadata, Outline, outline, parts, plane_name
+from mxtune.profiles.xplane.metadata import NAME, PLANE, WARNING, Metadata, Outline, outline, parts, plane_name
+from mxtune.profiles.xplane.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Run, tag
 from mxtune.units import MiB
 
 HLO_PLANE = "/host:metadata"

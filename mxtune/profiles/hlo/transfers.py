@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from mxtune.profiles.hlo_text import Instruction
+from mxtune.profiles.hlo.syntax import Instruction
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES
 
 _OPS = {collective.transfer_type: name for name, collective in COLLECTIVES.items()}

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +11,9 @@ from typing import Literal
 
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
-from mxtune.profiles.log_lines import Clue, Origin, read_clues
-from mxtune.profiles.log_starts import Start, split_starts
-from mxtune.profiles.log_text import read_blocks
+from mxtune.profiles.logs.clues import Clue, Origin, read_clues
+from mxtune.profiles.logs.starts import Start, split_starts
+from mxtune.profiles.text import READ_ERRORS, read_blocks
 
 MAX_CLUES = 500_000
 
@@ -91,7 +90,7 @@ def read_logs(paths: Sequence[Path]) -> list[HostLog]:
         source = sources[_owner(file)]
         try:
             source.read(read_blocks(file))
-        except (OSError, EOFError, zlib.error) as error:
+        except READ_ERRORS as error:
             source.damage.append(f"{file}: {getattr(error, 'strerror', None) or error}")
     names = _names(sources)
     if len(telling := {owner: source for owner, source in sources.items() if source.clues}) > 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.parse import parse_located
-from mxtune.profiles.log_lines import Clue
+from mxtune.profiles.logs.clues import Clue
 
 _KINDS = ("argument", "numa", "pool", "peak", "failed", "full", "too-large")
 

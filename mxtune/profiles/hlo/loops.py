@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from mxtune.profiles.hlo_text import Instruction, Module
+from mxtune.profiles.hlo.syntax import Instruction, Module
 
 Value: TypeAlias = "int | tuple[Value, ...] | None"  # None is all that is not a known whole number
 

@@ -1,26 +1,19 @@
 """The few lines that matter out of a log of any size, with the host that a cluster's prefix or export gives them."""
 
-import codecs
 import contextlib
 import csv
-import gzip
-import io
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxtune.files import sniff_encoding
+from mxtune.profiles.text import strip_colours
 from mxtune.units import MiB
 
-MAX_GZIP_RATIO = 700  # a log that repeats one line packs about 300 times; a file of zeros, 1000
-_BLOCK = MiB
 _LONGEST_LINE = 64 << 10
 _LONGEST_ENTRY = 4 * MiB
 
-_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033)\[[0-9;?]*[A-Za-z]")
 _TIME = re.compile(
     r"(?:(?:[A-Z][a-z]{2},? +){1,2}\d{1,2} +|\d{2,4}[-/]\d\d[-/]\d{2,4}[T _]?|\b[IWEF]\d{4} )?"
     r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z| ?[+-]\d\d:?\d\d| [A-Z]{1,3}T\b| UTC)?(?: 20\d\d\b)?"
@@ -49,23 +42,6 @@ class Line(NamedTuple):
     text: str
     host: str = ""
     time: str = ""
-
-
-def read_blocks(path: Path) -> Iterator[str]:
-    """A file's text, gzipped or not, in any usual encoding. Raises `OSError`, `EOFError` or `zlib.error`."""
-    with path.open("rb") as raw:
-        packed = raw.peek(2)[:2] == b"\x1f\x8b"
-        file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if packed else raw
-        data = file.read1(_BLOCK)
-        mark, encoding = sniff_encoding(data[:4096])
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        data, size = data[len(mark) :] or file.read1(_BLOCK), 0
-        while data:
-            yield decoder.decode(data)
-            size += len(data)
-            if packed and size > 256 * MiB and raw.seekable() and size > MAX_GZIP_RATIO * raw.tell():
-                raise OSError(f"it unpacks to over {MAX_GZIP_RATIO} times its size, which no log does")
-            data = file.read1(_BLOCK)
 
 
 def lines_with(needles: Sequence[str], blocks: Iterable[str]) -> Iterator[Line]:
@@ -112,7 +88,7 @@ def _search(needles: Sequence[str], text: str) -> list[str]:
             end = len(text) if end < 0 else end
             spans.add((max(text.rfind("\n", 0, found) + 1, found - 1024), min(end, found + 8192)))
             found = text.find(needle, end)
-    return [_COLOUR.sub("", text[start:end]) for start, end in sorted(spans)]
+    return [strip_colours(text[start:end]) for start, end in sorted(spans)]
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:

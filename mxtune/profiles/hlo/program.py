@@ -1,17 +1,16 @@
 """A job's DCN collectives from its compiled HLO text, so that it can be tuned without being run."""
 
 import re
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mxtune.errors import InputError
-from mxtune.profiles.hlo_loops import Scalars, Value
-from mxtune.profiles.hlo_text import Instruction, Module, parse_modules
-from mxtune.profiles.hlo_transfers import Transfer, read_target, read_transfer, transfer_type
-from mxtune.profiles.log_text import read_blocks
+from mxtune.profiles.hlo.loops import Scalars, Value
+from mxtune.profiles.hlo.syntax import Instruction, Module, parse_modules
+from mxtune.profiles.hlo.transfers import Transfer, read_target, read_transfer, transfer_type
 from mxtune.profiles.shape import JobShape
+from mxtune.profiles.text import READ_ERRORS, read_blocks
 from mxtune.units import format_size
 from mxtune.workload import Case
 
@@ -24,7 +23,7 @@ def is_program_text(path: Path) -> bool:
     """Whether a file is HLO or StableHLO text, by its content."""
     try:
         head = next(read_blocks(path), "")
-    except (OSError, EOFError, zlib.error):
+    except READ_ERRORS:
         return False
     return not re.search(r"[\x00-\x08]", head[:4096]) and bool(_PROGRAM.search(head.replace("\r", "\n")))
 
@@ -42,7 +41,7 @@ def read_hlo(path: Path) -> JobShape:
         raise InputError(f"cannot read {path}: computation {error} is missing; {_WAY_OUT}") from None
     except RecursionError:
         raise InputError(f"cannot read {path}: its computations call each other without end; {_WAY_OUT}") from None
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (*READ_ERRORS, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}; {_WAY_OUT}") from None
     if not shapes:
         raise InputError(f"{path} has no DCN transfer, so it is for one slice or is not yet compiled; {_WAY_OUT}")

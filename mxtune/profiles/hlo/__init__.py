@@ -1,0 +1,5 @@
+"""Compiled HLO text."""
+
+from mxtune.profiles.hlo.program import is_program_text, read_hlo
+
+__all__ = ["is_program_text", "read_hlo"]

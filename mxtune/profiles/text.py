@@ -1,0 +1,45 @@
+"""Text of any size, as logs and HLO come: gzipped or not, in any usual encoding, perhaps with colour codes."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from mxtune.files import sniff_encoding
+from mxtune.units import MiB
+
+READ_ERRORS = (OSError, EOFError, zlib.error)
+GZIP_MARK = b"\x1f\x8b"
+
+_MOST_GZIP_RATIO = 700  # a log that repeats one line packs about 300 times; a file of zeros, 1000
+_GZIP_GRACE = 256 * MiB  # the ratio is not held against a file that unpacks to less
+_BLOCK = MiB
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
+    r"|(?:\\u001b|\\x1b|\\033|#033)\[[0-9;?]*[A-Za-z]"  # as JSON, Python, a shell and syslog spell them out
+)
+
+
+def strip_colours(text: str) -> str:
+    """Without colour codes and the terminal's other escape sequences."""
+    return _ESCAPES.sub("", text)
+
+
+def read_blocks(path: Path) -> Iterator[str]:
+    """A file's text, a block at a time. Raises one of `READ_ERRORS`."""
+    with path.open("rb") as raw:
+        packed = raw.peek(2)[:2] == GZIP_MARK
+        file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if packed else raw
+        data = file.read1(_BLOCK)
+        mark, encoding = sniff_encoding(data[:4096])
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
+        data, size = data[len(mark) :] or file.read1(_BLOCK), 0
+        while data:
+            yield decoder.decode(data)
+            size += len(data)
+            if packed and size > _GZIP_GRACE and raw.seekable() and size > _MOST_GZIP_RATIO * raw.tell():
+                raise OSError(f"it unpacks to over {_MOST_GZIP_RATIO} times its size, which is past the limit")
+            data = file.read1(_BLOCK)
