@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from mxtune.diagnose.host_settings import SETTINGS, value_seen
+from mxtune.diagnose.host.settings import SETTINGS, value_seen
 from mxtune.findings import Finding
 from mxtune.hosts.snapshot import Snapshot
 from mxtune.naming import name_some

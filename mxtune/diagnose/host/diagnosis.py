@@ -1,14 +1,14 @@
-"""Rule out the hosts: kernel settings, NICs and premap's share of memory, on one host or across a cluster."""
+"""Runs the host rules, and merges their findings over a cluster."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from mxtune.diagnose.host_nics import check_nics
-from mxtune.diagnose.host_odd import find_odd_hosts
-from mxtune.diagnose.host_profiled import Events, check_flows, profiled_snapshot
-from mxtune.diagnose.host_settings import SETTINGS, check_settings, unknown_settings, value_seen
+from mxtune.diagnose.host.nics import check_nics
+from mxtune.diagnose.host.odd import find_odd_hosts
+from mxtune.diagnose.host.profiled import Events, check_flows, profiled_snapshot
+from mxtune.diagnose.host.settings import SETTINGS, check_settings, unknown_settings, value_seen
 from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from mxtune.diagnose.host_settings import GENERAL_ADVICE, host_finding
+from mxtune.diagnose.host.settings import GENERAL_ADVICE, host_finding
 from mxtune.findings import Finding
 from mxtune.hosts.scan import parse_list
 from mxtune.hosts.snapshot import Nic, Snapshot
