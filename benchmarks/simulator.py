@@ -3,10 +3,13 @@
 import argparse
 import csv
 import random
+import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -22,8 +25,9 @@ from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 
 DATA = Path(__file__).with_name("simulator_cpu.csv")
-COLUMNS = ("setting", "slices", *FLAGS, "op", "bytes", "in_flight", "seconds")
-SETTINGS = 12
+COLUMNS = ("setting", "round", "slices", *FLAGS, "case", "op", "bytes", "in_flight", "seconds")
+SETTINGS = 36
+ROUNDS = 3
 TARGET = 0.15
 RATES = ("link_rate", "dma_rate", "reduce_rate", "remap_rate")
 COSTS = ("call_cost", "message_cost", "dma_cost")
@@ -35,7 +39,11 @@ class Row:
     slices: int
     flags: FlagSet
     case: Case
-    seconds: float
+    launches: tuple[float, ...]  # seconds, one from each round
+
+    @property
+    def seconds(self) -> float:
+        return median(self.launches)
 
     @property
     def held_out(self) -> bool:
@@ -61,39 +69,43 @@ def draw(setting: int) -> tuple[int, FlagSet, list[Case]]:
             size, in_flight = 192 * KiB << rng.randrange(9), rng.choice((1, 1, 2, 4))
             case = Case(name=str(len(cases)), op=op, bytes=size, in_flight=in_flight)
             moved, pieces = max(size, case.output_bytes(slices)), sharding.pieces(case, flags, slices)
-            if in_flight * slices * moved <= 96 * MiB and in_flight * slices * pieces <= 400:
+            if in_flight * slices * moved <= 192 * MiB and in_flight * slices * pieces <= 400:
                 cases.append(case)
                 break
     return slices, flags, cases
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_lines(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
-        return [
-            Row(
-                int(row["setting"]),
-                int(row["slices"]),
-                FlagSet({name: row[name] for name in FLAGS}),
-                Case(name="case", op=row["op"], bytes=int(row["bytes"]), in_flight=int(row["in_flight"])),
-                float(row["seconds"]),
-            )
-            for row in csv.DictReader(file)
-        ]
+        return list(csv.DictReader(file))
+
+
+def read_rows(path: Path) -> list[Row]:
+    """A row for each case of each setting, with its times from all rounds."""
+    times = defaultdict(list)
+    for line in read_lines(path):
+        case = Case(name=line["case"], op=line["op"], bytes=int(line["bytes"]), in_flight=int(line["in_flight"]))
+        flags = FlagSet({name: line[name] for name in FLAGS})
+        times[int(line["setting"]), int(line["slices"]), flags, case].append(float(line["seconds"]))
+    return [Row(*key, tuple(seconds)) for key, seconds in times.items()]
 
 
 def measure(path: Path, settings: int) -> None:
-    """Add to the file, one launch for each setting that it lacks."""
+    """Add the launches that the file lacks. Each round has its own order, so the machine's drift favours no setting."""
     if not path.exists():
         path.write_text(",".join(COLUMNS) + "\n")
-    for setting in sorted(set(range(settings)) - {row.setting for row in read_rows(path)}):
+    done = {(int(line["round"]), int(line["setting"])) for line in read_lines(path)}
+    order = [(turn, each) for turn in range(ROUNDS) for each in random.Random(turn).sample(range(settings), settings)]
+    for turn, setting in (launch for launch in order if launch not in done):
         slices, flags, cases = draw(setting)
         with tempfile.TemporaryDirectory() as folder:
             pace = BenchmarkSettings(samples=7, warmup=4, profile_steps=0)
             seconds = emulate(cases, slices, flags, Path(folder), pace).seconds
-        common = (setting, slices, *(flags[name] for name in FLAGS))
+        common = (setting, turn, slices, *(flags[name] for name in FLAGS))
         with path.open("a", newline="") as file:
-            rows = ((*common, case.op, case.bytes, case.in_flight, f"{seconds[case.name]:.4g}") for case in cases)
-            csv.writer(file, lineterminator="\n").writerows(rows)
+            csv.writer(file, lineterminator="\n").writerows(
+                (*common, case.name, case.op, case.bytes, case.in_flight, f"{seconds[case.name]:.4g}") for case in cases
+            )
 
 
 def predict(preset: Preset, rows: Sequence[Row]) -> np.ndarray:
@@ -146,7 +158,7 @@ def report(label: str, predicted: np.ndarray, rows: Sequence[Row]) -> float:
     return float(errors.mean())
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA, help="the measurements; name a new file to measure afresh")
     parser.add_argument("--settings", type=int, default=SETTINGS, help="how many; those not in the file are measured")
@@ -162,9 +174,12 @@ def main() -> None:
     report("this fit, on fitted settings", predict(preset, fitted), fitted)
     error = report("this fit, held out", predict(preset, held_out), held_out)
     report("the cpu preset, held out", predict(PRESETS["cpu"], held_out), held_out)
+    singles = [replace(row, launches=(seconds,)) for row in held_out for seconds in row.launches]
+    report("the same, on single launches", predict(PRESETS["cpu"], singles), singles)
     report("bytes alone, held out", flag_blind(fitted, held_out), held_out)
-    print(f"mean error on held-out cases under {TARGET:.0%}: {'met' if error < TARGET else 'NOT met'}")
+    print(f"mean error on held-out cases under {TARGET:.0%}: {'met' if error < TARGET else 'MISSED'}")
+    return 0 if error < TARGET else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mxtune.profiles.xplane_schema import XEvent
+from mxtune.profiles.xplane.schema import XEvent
 
 Stat = int | str | bytes
 _FIELDS = {int: "int64_value", str: "str_value", bytes: "bytes_value"}

@@ -61,14 +61,14 @@ PRESETS = {
             flow_rate=math.inf,  # on one machine, messages share the cores and no wire
             overlap=0.0,
             # The rest is fitted, by benchmarks/simulator.py.
-            link_rate=2.17e9,
-            dma_rate=2.33e9,
-            reduce_rate=1.37e9,
-            remap_rate=5.83e9,
-            call_cost=1.13e-3,
-            message_cost=905e-6,
-            dma_cost=81.4e-6,
-            crowding=1.39,
+            link_rate=1.45e9,
+            dma_rate=3.55e9,
+            reduce_rate=2.81e9,
+            remap_rate=2.34e9,
+            call_cost=437e-6,
+            message_cost=938e-6,
+            dma_cost=138e-6,
+            crowding=1.23,
         ),
     )
 }

@@ -15,7 +15,7 @@ from mxtune.engines.simulated.presets import Preset
 from mxtune.engines.simulated.program import MODULE, Op, Program
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 from mxtune.workload import COLLECTIVES, Case
 
 MARK = "Simulated by mxtune"

@@ -6,7 +6,7 @@ XProf's ``megascale_stats`` reads sizes and transfer types from it. Only the fie
 from dataclasses import dataclass
 from typing import Any
 
-from mxtune.profiles.xplane_schema import declare
+from mxtune.profiles.xplane.schema import declare
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
 MODULE = "jit_simulated_step"

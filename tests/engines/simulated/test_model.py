@@ -85,4 +85,4 @@ def test_the_cpu_preset_beats_bytes_alone_on_measurements_that_it_was_not_fitted
         abs(predicted / [row.seconds for row in held_out] - 1).mean()
         for predicted in (simulator.predict(PRESETS["cpu"], held_out), simulator.flag_blind(fitted, held_out))
     )
-    assert preset < 0.6 * peer
+    assert preset < min(simulator.TARGET, 0.6 * peer)
