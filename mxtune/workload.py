@@ -1,10 +1,13 @@
 """Collectives, element types and the cases that a sweep times."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from mxtune.errors import suggest
+from mxtune.units import format_size
+
+MOST_IN_FLIGHT = 1024
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,13 @@ class Case:
 
     def output_bytes(self, slices: int) -> float:
         return self.bytes * COLLECTIVES[self.op].output(slices) if self.op else 0.0
+
+
+def case_name(op: str | None, size: int, taken: Collection[str]) -> str:
+    """``all_reduce_32MiB``, with a number added if that is taken."""
+    stem = f"{op}_{format_size(size).replace(' ', '').replace('.', '_')}"
+    names = (stem, *(f"{stem}_{number}" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
 
 
 def step_seconds(cases: Iterable[Case], seconds: Mapping[str, float]) -> float:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from mxtune.naming import counted
 from mxtune.report.terminal import finding_lines, table
-from mxtune.sweep.plan import CasePlan, Cost, Plan, PremapPlan
+from mxtune.sweep.cost import Cost
+from mxtune.sweep.plan import CasePlan, Plan, PremapPlan
 from mxtune.units import format_duration, format_size
 
 

@@ -5,13 +5,10 @@ from typing import Any
 
 from mxtune.findings import Diagnosis
 from mxtune.report.terminal import table
+from mxtune.report.wording import MEASURED_ON
 from mxtune.units import format_duration, format_rate, format_size
 
 _MOST_ROWS = 16
-_ORIGINS = {
-    "emulation": "This profile is of libtpu's runtime on CPUs: its times say nothing about TPUs.",
-    "simulation": "This profile is simulated: its times come from a model, and were not measured.",
-}
 
 _Row = Mapping[str, Any]
 _Columns = Mapping[str, tuple[str, Callable[[Any], str]]]  # by title: the row's key, and how to write its value
@@ -57,7 +54,7 @@ def trace_summary(diagnosis: Diagnosis) -> list[str]:
     if len(hosts) > _MOST_ROWS:
         hosts = sorted(hosts, key=lambda host: -host["map_dma_steady"] - host["memory_copies"])
     blocks = [
-        [_ORIGINS[details["measured_on"]]] if details["measured_on"] else [],
+        [MEASURED_ON[details["measured_on"]]] if details["measured_on"] else [],
         _table(_HOSTS, hosts),
         _table(_COLLECTIVES, details["collectives"]),
     ]

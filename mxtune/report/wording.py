@@ -1,7 +1,11 @@
-"""The sentences about a result, shared by the terminal, the report and `emit`."""
+"""Sentences that the terminal, the pages and `emit` share."""
+
+from typing import TYPE_CHECKING
 
 from mxtune.results import Gain, MeasuredOn
-from mxtune.sweep.result import Result
+
+if TYPE_CHECKING:  # pydantic is slow to import, and `diagnose trace` does not need it
+    from mxtune.sweep.result import Result
 
 MEASURED_ON: dict[MeasuredOn, str] = {
     "tpu": "Measured on TPUs.",
@@ -26,7 +30,7 @@ def interval(gain: Gain) -> str:
     return f"{percent(gain.low)} to {percent(gain.high)}"
 
 
-def verdict_sentence(result: Result) -> str:
+def verdict_sentence(result: "Result") -> str:
     """The verdict, in one sentence."""
     gain, launches = result.gain, result.launches.confirm
     time = "the job's time" if result.measured_on == "command" else "collective time"
@@ -46,10 +50,10 @@ def verdict_sentence(result: Result) -> str:
     return f"Inconclusive: the candidate may save {saving}{_more(result)}."
 
 
-def _more(result: Result) -> str:
+def _more(result: "Result") -> str:
     return f"; about {result.more_launches} more would settle it" if result.more_launches else ""
 
 
-def slower_sentence(result: Result) -> str | None:
+def slower_sentence(result: "Result") -> str | None:
     slower = [case.name for case in result.cases if case.slower]
     return f"The candidate makes {', '.join(slower)} slower." if slower else None

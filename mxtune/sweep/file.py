@@ -12,11 +12,11 @@ from mxtune.flags.parse import read_flags
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.results import MeasuredOn
 from mxtune.search.problem import Problem
+from mxtune.search.space import Entry
 from mxtune.sweep import syntax
 from mxtune.sweep.schema import VERSION, BaselineTable, CaseTable, ClusterTable, Document, SearchTable, check_engine
-from mxtune.sweep.space_table import Dimension, read_space, write_space
-from mxtune.units import format_size
-from mxtune.workload import Case
+from mxtune.sweep.space_table import read_space, write_space
+from mxtune.workload import Case, case_name
 
 NOT_STORED = "(not stored)"
 
@@ -29,7 +29,7 @@ class SweepFile:
     folder: Path
     baseline_flags: FlagSet
     cases: tuple[Case, ...]
-    space: Mapping[str, Dimension] | None
+    space: Mapping[str, Entry] | None
 
     @property
     def cluster(self) -> ClusterTable:
@@ -158,19 +158,14 @@ def _cases(document: Document) -> tuple[Case, ...]:
         taken = {case.name for case in cases}
         if table.name in taken:
             raise ValueError(f"case[{number}].name: {table.name!r} is used twice; give each case its own name")
-        cases.append(_case(table, table.name or _free_name(table, taken | {other.name or "" for other in tables})))
+        taken |= {other.name for other in tables if other.name}
+        cases.append(_case(table, table.name or case_name(table.op, table.bytes or 0, taken)))
     return tuple(cases)
 
 
 def _whole_job(tables: tuple[CaseTable, ...]) -> Case:
     """A job that prints one number. Cases that describe several collectives stay in the file for the other engines."""
     return _case(tables[0], tables[0].name or "job") if len(tables) == 1 else Case(name="job")
-
-
-def _free_name(table: CaseTable, taken: set[str]) -> str:
-    stem = f"{table.op}_{format_size(table.bytes or 0).replace(' ', '').replace('.', '_')}"
-    names = (stem, *(f"{stem}_{number}" for number in range(2, len(taken) + 3)))
-    return next(name for name in names if name not in taken)
 
 
 def _case(table: CaseTable, name: str) -> Case:

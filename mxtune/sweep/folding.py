@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mxtune.profiles.shape import JobShape
-from mxtune.units import format_size
-from mxtune.workload import DTYPE_BYTES, Case
+from mxtune.workload import DTYPE_BYTES, Case, case_name
 
 MOST_CASES = 8
 _CLOSE = 0.03  # a member's real size stands for its group if it is this near the mean
@@ -89,10 +88,8 @@ def _in_flight(members: Sequence[Case], moment: Mapping[str, int]) -> int:
 
 
 def _named(folds: Sequence[Fold]) -> list[Fold]:
-    """``all_reduce_32MiB``, with a number added where two would be alike."""
     named: dict[str, Fold] = {}
     for fold in folds:
-        stem = f"{fold.case.op}_{format_size(fold.case.bytes).replace(' ', '').replace('.', '_')}"
-        name = next(name for name in (stem, *(f"{stem}_{n + 2}" for n in range(len(folds)))) if name not in named)
+        name = case_name(fold.case.op, fold.case.bytes, named)
         named[name] = replace(fold, case=replace(fold.case, name=name))
     return list(named.values())

@@ -11,7 +11,7 @@ from mxtune.profiles.shape import JobShape
 from mxtune.sweep.folding import MOST_CASES, Fold, fold_cases
 from mxtune.sweep.schema import VERSION, SearchTable
 from mxtune.units import GiB, KiB, MiB, format_size
-from mxtune.workload import Case
+from mxtune.workload import MOST_IN_FLIGHT, Case
 
 DEFAULT_ENGINE = "simulated"  # the one engine that runs everywhere
 SAMPLE = JobShape(
@@ -26,7 +26,6 @@ TO_FILL_IN = {
     "command": "put your job's command and its step-time pattern under [command]",
 }
 _MOST_LOCAL_HOSTS = 8
-_MOST_IN_FLIGHT = 1024  # as a sweep file allows
 
 _CLUSTER = """\
 version = {version}
@@ -142,7 +141,7 @@ def _case_table(fold: Fold) -> Iterator[str]:
         yield _comment(f"Folded from {len(sizes)} collectives of {span} ({dtypes}).")
     yield f"[[case]]\nname = {json.dumps(case.name)}\nop = {json.dumps(case.op)}\nbytes = {_exact_size(case.bytes)}\n"
     yield f"calls = {int(case.calls) if case.calls == int(case.calls) else float(f'{case.calls:.6g}')}\n"
-    yield f"in_flight = {min(case.in_flight, _MOST_IN_FLIGHT)}\ndtype = {json.dumps(case.dtype)}\n"
+    yield f"in_flight = {min(case.in_flight, MOST_IN_FLIGHT)}\ndtype = {json.dumps(case.dtype)}\n"
 
 
 def _exact_size(size: int) -> str:

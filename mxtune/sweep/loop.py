@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from mxtune.engines.base import Engine
 from mxtune.errors import InputError, SweepError
 from mxtune.flags.flagset import FlagSet
+from mxtune.launchers.base import Launcher
 from mxtune.naming import counted
 from mxtune.search.confirm import arms
-from mxtune.search.space import probe_sets
+from mxtune.search.space import Space
 from mxtune.sweep import preflight, wiring
 from mxtune.sweep.conclude import conclude
 from mxtune.sweep.file import SweepFile
@@ -20,7 +22,7 @@ from mxtune.sweep.store import Store, open_store
 
 Say = Callable[[str], None]
 
-_STATE = "launcher"
+_NO_RUN = "00000000"  # stands for the id of a run that has not started
 
 
 def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, candidate: FlagSet | None = None) -> Run:
@@ -28,7 +30,7 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, candidate: FlagS
     if candidate is not None and sweep.search.confirm < 2:
         raise InputError(f"{name}: search.confirm is {sweep.search.confirm}, too few to compare; set it to 12")
     if not (out / MANIFEST).exists():
-        _check(sweep, out, say)  # so that a sweep which cannot start leaves no folder
+        _prepare(sweep, _NO_RUN, out, say)  # so that a sweep which cannot start leaves no folder
     try:
         with open_store(out, sweep, name, candidate) as store:
             if store.run.result:
@@ -45,34 +47,33 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, candidate: FlagS
 
 def dry_run(sweep: SweepFile, out: Path) -> str:
     """What the launcher would submit."""
-    run_id = read_run(out).manifest.id if (out / MANIFEST).exists() else "00000000"
-    _check(sweep, out, lambda message: None)
-    return wiring.make_launcher(sweep, run_id, out / _STATE, lambda message: None).describe()
+    run_id = read_run(out).manifest.id if (out / MANIFEST).exists() else _NO_RUN
+    return _prepare(sweep, run_id, out, lambda message: None)[1].describe()
 
 
-def _check(sweep: SweepFile, out: Path, say: Say) -> None:
+def _prepare(sweep: SweepFile, run_id: str, out: Path, say: Say) -> tuple[Engine, Launcher]:
+    """It touches nothing, and raises `InputError` for a sweep that cannot start."""
     wiring.refuse_impossible(sweep)
-    wiring.make_engine(sweep)
-    wiring.make_launcher(sweep, "00000000", out, say)
-    probe_sets(sweep.problem())
+    parts = wiring.make_engine(sweep), wiring.make_launcher(sweep, run_id, out / "launcher", say)
+    Space(sweep.problem()).check()
+    return parts
 
 
 def _drive(store: Store, say: Say) -> None:
     run = store.run
-    wiring.refuse_impossible(run.sweep)
+    engine, launcher = _prepare(run.sweep, run.manifest.id, run.path, say)
     preflight.check_file(run)
     if done := len(run.searched) + len(run.confirmed):
         say(f"Resuming {run.path} after {counted(done, 'launch')}.")
-    state = run.path / _STATE
-    state.mkdir(exist_ok=True)
-    engine = wiring.make_engine(run.sweep)
-    with wiring.releasing(wiring.make_launcher(run.sweep, run.manifest.id, state, say)) as launcher:
+    try:
         bench = Bench(store, engine, launcher, Progress(say))
         if run.manifest.candidate is None:
             bench.hold()  # the search needs the hosts' libtpu release and memory
             _search(store, bench)
         _confirm(store, bench, say)
         store.finish(conclude(store.run))
+    finally:
+        launcher.release()
 
 
 def _search(store: Store, bench: Bench) -> None:

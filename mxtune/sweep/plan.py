@@ -6,26 +6,20 @@ from typing import Any
 
 from mxtune import sharding
 from mxtune.diagnose.premap import advise_premap
-from mxtune.engines.base import Setup
-from mxtune.engines.benchmark import make_pace
-from mxtune.engines.settings import BenchmarkSettings
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.findings import Finding
 from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PIECE_LIMIT, PREMAP, SHARD_SIZE
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.launchers.cluster_tpus import CHIPS_PER_HOST
-from mxtune.search.confirm import FEWEST, TYPICAL_NOISE, smallest_gain
+from mxtune.search.confirm import FEWEST, smallest_gain
 from mxtune.search.space import Auto, Survey, entries, survey
+from mxtune.sweep.cost import Cost, chips_per_host, estimate_cost
 from mxtune.sweep.file import SweepFile
 from mxtune.sweep.wiring import make_engine
-from mxtune.units import format_duration, format_size
+from mxtune.units import format_size
 from mxtune.workload import Case
 
-_SIMULATED_LAUNCH = 0.1
-_JOB_LAUNCH = 180.0  # a launch inside held pods took this long in a public sweep
-_TPU_START, _CPU_START = 120.0, 2.0
 _FAR_SMALLER = 16
 _ROOM = 4  # the estimate of premap demand may be short by this factor
 
@@ -63,28 +57,6 @@ class PremapPlan:
             "limit": self.budget.largest_premap(),
             "devices_per_host": self.devices_per_host,
         }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cost:
-    """For the whole budget. A sweep that finds nothing to try or to confirm ends sooner."""
-
-    launches: int
-    launch_seconds: float
-    chips: int
-    assumptions: tuple[str, ...]
-
-    @property
-    def seconds(self) -> float:
-        return self.launches * self.launch_seconds
-
-    @property
-    def chip_hours(self) -> float:
-        return self.chips * self.seconds / 3600
-
-    def to_json(self) -> dict[str, Any]:
-        totals = {"seconds": round(self.seconds, 1), "chip_hours": round(self.chip_hours, 2)}
-        return {**asdict(self), **totals, "assumptions": list(self.assumptions)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +114,7 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
         space=_survey(sweep, premap),
         premap=premap,
         smallest_gain=smallest_gain(sweep.search.confirm),
-        cost=_cost(sweep),
+        cost=estimate_cost(sweep),
         findings=findings,
     )
 
@@ -157,47 +129,6 @@ def _survey(sweep: SweepFile, premap: PremapPlan) -> Survey:
     return replace(found, matter=matter, inert=(*found.inert, PREMAP.name))
 
 
-def _launch(sweep: SweepFile) -> tuple[float, str]:
-    """The assumed time of one launch, and the grounds for it."""
-    timeout = sweep.tables.timeouts.run
-    if sweep.measured_on == "simulation":
-        return _SIMULATED_LAUNCH, "it is simulated"
-    if sweep.measured_on == "command":
-        return min(_JOB_LAUNCH, timeout), "a guess, since mxtune has not run your job"
-    start = _TPU_START if sweep.measured_on == "tpu" else _CPU_START
-    setup = Setup(cases=sweep.cases, slices=sweep.cluster.slices, run_timeout=timeout)
-    pace = make_pace(sweep.measured_on, setup, BenchmarkSettings())
-    each = pace.warmup_seconds + pace.sampling_seconds
-    grounds = f"{format_duration(start)} to start, {format_duration(each)} for each case, and the profile"
-    return round(start + len(sweep.cases) * each + pace.profile_seconds, 1), grounds
-
-
-def _cost(sweep: SweepFile) -> Cost:
-    seconds, grounds = _launch(sweep)
-    hosts = sweep.cluster.slices * sweep.cluster.hosts_per_slice
-    chips = _chips_per_host(sweep)
-    assumptions = [f"A launch takes {format_duration(seconds)}: {grounds}."]
-    if chips:
-        assumptions.append(f"All {hosts} hosts have {chips} chips, held throughout; the wait for them is not counted.")
-    if smallest_gain(sweep.search.confirm):
-        assumptions.append(f"Launches vary by {TYPICAL_NOISE:.1%}, as they did in a public sweep on real slices.")
-    return Cost(
-        launches=sweep.search.launches + sweep.search.confirm,
-        launch_seconds=seconds,
-        chips=hosts * chips,
-        assumptions=tuple(assumptions),
-    )
-
-
-def _chips_per_host(sweep: SweepFile) -> int:
-    """Zero where no TPU runs. A local command may start its job on TPUs elsewhere."""
-    cluster = sweep.cluster
-    if sweep.measured_on not in ("tpu", "command") or cluster.platform != "tpu":
-        return 0
-    table = sweep.tables.topology_table
-    return (table.chips_per_host(cluster.hosts_per_slice) if table else 0) or CHIPS_PER_HOST
-
-
 def _devices_per_host(sweep: SweepFile) -> int:
     if sweep.measured_on == "simulation":
         return PRESETS[sweep.tables.simulated.preset].devices
@@ -205,7 +136,7 @@ def _devices_per_host(sweep: SweepFile) -> int:
         return sweep.tables.benchmark.cpu_devices
     table = sweep.tables.topology_table
     devices_per_chip = 2 if table and table.accelerator == "tpu7x" else 1
-    return max(1, _chips_per_host(sweep) * devices_per_chip)
+    return max(1, chips_per_host(sweep) * devices_per_chip)
 
 
 def _note(rule: str, where: str, message: str, **flags: int) -> Finding:

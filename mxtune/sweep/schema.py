@@ -7,11 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from mxtune.engines.settings import BenchmarkSettings, CommandSettings, EmulatedSettings
 from mxtune.engines.simulated.settings import SimulatedSettings
 from mxtune.errors import InputError, suggest
-from mxtune.launchers.cluster_settings import JobSetSettings, RaySettings, SlurmSettings
-from mxtune.launchers.settings import SshSettings
+from mxtune.launchers.settings import JobSetSettings, RaySettings, SlurmSettings, SshSettings
 from mxtune.search.problem import SAMPLERS
 from mxtune.tables import Count, Duration, Size, Table, Whole, one_of
-from mxtune.workload import DTYPE_BYTES, parse_dtype, parse_op
+from mxtune.workload import DTYPE_BYTES, MOST_IN_FLIGHT, parse_dtype, parse_op
 
 VERSION = 1
 ENGINES = ("jax", "emulated", "simulated", "command")
@@ -39,6 +38,12 @@ def _variable_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool | int | float) else value
 
 
+def _check_program(path: str) -> str:
+    if "\0" in path:
+        raise ValueError(f"{path!r} cannot be a program; remove its NUL")
+    return path
+
+
 def _check_variables(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if name == "LIBTPU_INIT_ARGS":
@@ -58,7 +63,7 @@ class ClusterTable(Table):
     host_memory: Annotated[Size, Field(gt=0)] | None = None
     reserved_memory: Size = 0
     platform: Annotated[str, one_of("tpu", "cpu")] = "tpu"
-    python: str | None = None
+    python: Annotated[str, AfterValidator(_check_program)] | None = None
 
 
 class BaselineTable(Table):
@@ -77,7 +82,7 @@ class CaseTable(Table):
     op: Annotated[str, BeforeValidator(parse_op)] | None = None
     bytes: Annotated[Size, Field(gt=0, lt=1 << 40)] | None = None
     calls: Annotated[float, BeforeValidator(_calls), Field(gt=0, allow_inf_nan=False)] = 1
-    in_flight: Annotated[Count, Field(le=1024)] = 1
+    in_flight: Annotated[Count, Field(le=MOST_IN_FLIGHT)] = 1
     dtype: Annotated[str, BeforeValidator(parse_dtype)] = "f32"
 
     @model_validator(mode="after")

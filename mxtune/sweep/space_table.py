@@ -6,17 +6,15 @@ from typing import Any
 from mxtune.flags.checks import check_flag
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import FLAGS, PREMAP
-from mxtune.search.space import Auto, Choices, Range
+from mxtune.search.space import Auto, Choices, Entry, Range
 from mxtune.units import parse_size
 
-Dimension = Range | Choices | Auto
 
-
-def read_space(table: Mapping[str, Any]) -> dict[str, Dimension]:
+def read_space(table: Mapping[str, Any]) -> dict[str, Entry]:
     """Raises `ValueError`, naming the key."""
     if not table:
         raise ValueError("space: the table is empty; list the flags to vary, or remove it to vary the usual ones")
-    space: dict[str, Dimension] = {}
+    space: dict[str, Entry] = {}
     for key, entry in table.items():
         name = key.strip().removeprefix("--").replace("-", "_").lower()
         try:
@@ -24,24 +22,24 @@ def read_space(table: Mapping[str, Any]) -> dict[str, Dimension]:
                 raise ValueError("the flag is there twice; keep one")
             if f"megascale_{name}" in FLAGS:
                 raise ValueError(f"unknown flag; did you mean 'megascale_{name}'?")
-            space[name] = _dimension(name, entry)
+            space[name] = _entry(name, entry)
         except ValueError as error:
             raise ValueError(f"space.{key}: {error}") from None
     return space
 
 
-def write_space(space: Mapping[str, Dimension]) -> dict[str, Any]:
+def write_space(space: Mapping[str, Entry]) -> dict[str, Any]:
     """The table that `read_space` reads back as `space`."""
 
-    def entry(dimension: Dimension) -> Any:
-        if isinstance(dimension, Range):
-            return {"low": dimension.low, "high": dimension.high}
-        return list(dimension.values) if isinstance(dimension, Choices) else "auto"
+    def written(entry: Entry) -> Any:
+        if isinstance(entry, Range):
+            return {"low": entry.low, "high": entry.high}
+        return list(entry.values) if isinstance(entry, Choices) else "auto"
 
-    return {name: entry(dimension) for name, dimension in space.items()}
+    return {name: written(entry) for name, entry in space.items()}
 
 
-def _dimension(name: str, entry: object) -> Dimension:
+def _entry(name: str, entry: object) -> Entry:
     if isinstance(entry, str) and entry.strip().lower() == "auto":
         if name != PREMAP.name:
             check_flag(name, FLAGS[name].current_default if name in FLAGS else 1)
@@ -57,7 +55,7 @@ def _dimension(name: str, entry: object) -> Dimension:
     return Choices(tuple(dict.fromkeys(values)))
 
 
-def _range(name: str, bounds: Mapping[str, object]) -> Dimension:
+def _range(name: str, bounds: Mapping[str, object]) -> Entry:
     if set(bounds) != {"low", "high"}:
         raise ValueError(
             f'a range has the keys low and high, not {list(bounds)}; write {{ low = "1MiB", high = "8MiB" }}'

@@ -1,7 +1,6 @@
 """The engine and the launcher that a sweep file names. Each is imported only when it is chosen."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from mxtune.engines.base import Engine, Setup
@@ -59,11 +58,11 @@ def make_launcher(sweep: SweepFile, run_id: str, state: Path, say: Callable[[str
 
         return SshLauncher(reservation, tables.ssh)
     if name == "jobset" and tables.jobset:
-        from mxtune.launchers.jobset import JobSetLauncher
+        from mxtune.launchers.jobset.launcher import JobSetLauncher
 
         return JobSetLauncher(reservation, tables.jobset)
     if name == "ray":
-        from mxtune.launchers.ray import RayLauncher
+        from mxtune.launchers.ray.launcher import RayLauncher
 
         return RayLauncher(reservation, tables.ray)
     if name == "slurm":
@@ -98,11 +97,3 @@ def refuse_impossible(sweep: SweepFile) -> None:
         reason = why_unavailable() or why_no_private_network()
         if reason:
             raise InputError(reason if "simulated" in reason else f"{reason}; use --engine simulated instead")
-
-
-@contextlib.contextmanager
-def releasing(launcher: Launcher) -> Iterator[Launcher]:
-    try:
-        yield launcher
-    finally:
-        launcher.release()

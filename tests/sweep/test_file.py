@@ -124,6 +124,7 @@ def test_files_as_typed(load, clean, typed):
         ("slices = 2", "slices = 1", ["cluster.slices", "1 is out of range", "at least 2"]),
         ("slices = 2", "slices = 2.5", ["cluster.slices", "2.5", "whole number"]),
         ("slices = 2", "slices = true", ["cluster.slices", "true"]),
+        ("slices = 2", 'slices = 2\npython = "a\\u0000"', ["cluster.python", "NUL"]),
         ("slices = 2", "slices = 2\nseed = 3", ["cluster.seed", "belongs under [search]"]),
         ("slices = 2", 'slices = 2\nlauncher = "ssh"', ["cluster.launcher", "[ssh] table"]),
         ('"simulated"', '"simulate"', ["cluster.engine", "'simulate'", "did you mean 'simulated'"]),
