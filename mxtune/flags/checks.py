@@ -25,8 +25,8 @@ def _unsafe(flag: Flag, value: int, why: str, advised: int, where: str, severity
 
 def _crashes(flags: FlagSet, where: str, libtpu: str | None) -> list[Finding]:
     return [
-        _unsafe(flag, size, f"crashes libtpu ({signal})", flag.default(libtpu), where, "problem")
-        for flag, signal in ((SHARD_SIZE, "SIGFPE"), (PREMAP, "SIGABRT"))
+        _unsafe(flag, size, why, flag.default(libtpu), where, "problem")
+        for flag, why in ((SHARD_SIZE, "crashes libtpu (SIGFPE) or hangs it"), (PREMAP, "crashes libtpu (SIGABRT)"))
         if (size := flags.size(flag, libtpu)) < flag.smallest
     ]
 

@@ -21,8 +21,9 @@ from mxtune.flags.table import VARIABLE
 _OTHER_KINDS = re.compile(r"(GNU)?makefile|.*\.(mk|md|rst|toml|ipynb|ps1|bat|cmd|tf)", re.I)
 
 
-def _problems(outcome: Outcome) -> set[str]:
-    return {finding.rule for finding in outcome.findings if finding.severity == "problem"}
+def _gist(outcome: Outcome) -> object:
+    problems = {finding.rule for finding in outcome.findings if finding.severity == "problem"}
+    return outcome.flags, problems, outcome.resolved
 
 
 def _saved_wrongly(path: Path, data: bytes, kind: Kind, clean: Outcome) -> list[Finding]:
@@ -35,12 +36,7 @@ def _saved_wrongly(path: Path, data: bytes, kind: Kind, clean: Outcome) -> list[
     elif kind == "shell" and (mark or b"\r\n" in data):
         raw = data.decode(encoding, "replace")
         fault = "has Windows line ends" if "\r\n" in raw else "starts with a byte-order mark"
-        as_saved = follow(path, raw, kind)
-        harms = (as_saved.flags, _problems(as_saved), as_saved.resolved) != (
-            clean.flags,
-            _problems(clean),
-            clean.resolved,
-        )
+        harms = _gist(follow(path, raw, kind)) != _gist(clean)
     else:
         return []
     effect = "so the flags arrive as shown only once that is mended" if harms else "which a shell takes for text"
@@ -70,11 +66,12 @@ def _rejections(delivery: Delivery, answer: Answer, locate: Callable[[int], str]
     for rejection in answer.rejections:
         if not explained & {rejection.name, rejection.name.removeprefix("no")}:
             fix = "correct the name or take the flag out" if rejection.unknown else "correct the value"
+            place = re.search(rf"-(?:no)?{re.escape(rejection.name)}(?!\w)", delivery.text.chars)
             findings.append(
                 Finding(
                     rule="flag-unknown" if rejection.unknown else "flag-illegal-value",
                     severity="problem",
-                    where=locate(delivery.text.at(max(delivery.text.chars.find(rejection.name), 0))),
+                    where=locate(delivery.text.at(place.start() if place else 0)),
                     message=f"libtpu {answer.libtpu or 'here'} says: {rejection.message.rstrip('.')}; {fix}",
                     evidence={"flag": rejection.name},
                 )

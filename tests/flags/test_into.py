@@ -34,6 +34,7 @@ EDITS = [
     ("run.sh", 'F="«OLD|@A @P»"\nxpk workload create --command "export @V=\'$F\' && python3 t.py"\n'),
     ("run.sh", 'export @V="«OLD|@A @P» $MORE"\n'),
     ("run.sh", 'source /no/such/env.sh\nexport @V="«OLD|@A @P»"\n'),
+    ("run.sh", 'for n in 1 2; do export @V="«OLD|@A @P»"; python3 t.py; done\n'),
     ("Dockerfile", 'FROM x\nENV @V="@B \\\n    «OLD|@A \\\n    @P»"\n'),
     ("job.env", "X=1\n@V=«OLD|@A @P»\nY=2\n"),
     ("job.yaml", "env:  # OLD\n- name: @V\n  value: >-\n    @B\n    «OLD|@A\n    @P»\n- name: X\n"),

@@ -127,7 +127,8 @@ def test_no_real_flag_is_taken_for_a_slip():
 @pytest.mark.runtime
 def test_the_option_has_libtpu_judge_unfamiliar_flags(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("MEGASCALE_NUM_SLICES", "2")  # as on real hosts, where libtpu then speaks of retired flags
-    path = written(tmp_path, "run.sh", 'export @V="@A \\\n  --xla_no_such_flag=1 \\\n  @p=1GB"\n')
+    script = 'export @V="--megascale_port_name=xla_no_such_flag \\\n  --xla_no_such_flag=1 \\\n  @p=1GB"\n'
+    path = written(tmp_path, "run.sh", script)
     done = cli("diagnose", "flags", path, "--libtpu", "--json")
     found = [(f["rule"], f["where"][-1]) for f in done.json["findings"] if f["severity"] == "problem"]
     assert (done.returncode, done.json["flags"]) == (1, None)

@@ -192,6 +192,18 @@ source "$(dirname "$0")/flags.sh"; export @V="$COMMON @B"
 HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"; . "$HERE/flags.sh"; export @V=$COMMON
 ---
 source "${0%/*}/flags.sh" && export @V=$COMMON
+---
+source "${0%/*}/tpu_profile"; export @V=$COMMON
+---
+F=(@P @A @B); unset 'F[0]'; F+=(@P); export @V="${F[3]} ${F[-2]} ${F[1]} ${F[0]}"; unset -f @V
+---
+F="@A,@B"; IFS=,; for f in $F; do @V+=" $f"; done; export @V
+---
+IFS=$'\n\t'; F="@A @B"; env @V=$F python3 train.py; exit
+---
+big() { [ 1 -gt 2 ]; }; no() { return 1; }; export @V=@B; big && @V+=" @P"; no || @V+=" @A"
+---
+X=v6e; E=; if [ "$X" = v* ] || [ $E = a ] || [ ! -n $E ]; then export @V=@B; else export @V=@A; fi
 """.strip().split("\n---\n")
 
 FLAGS_ARRIVE = {
@@ -223,6 +235,10 @@ FLAGS_ARRIVE = {
     "sky launch task.yaml --env @V='@A @B'": "AB",
     'ray job submit --runtime-env-json \'{"env_vars": {"@V": "@A @B"}}\' -- python t.py': "AB",
     "export @V=@A\nsudo -E python3 t.py": "A",
+    "export @V=@A\nsudo -u trainer -H -n --preserve-env python3 t.py": "A",
+    "export @V=@A\nsudo --preserve-env=PATH,@V python3 t.py": "A",
+    "export @V=@A\nssh -o 'SendEnv LIBTPU_*' host python3 t.py": "A",
+    "while true; do export @V=@A; python3 t.py && break; sleep 9; done": "A",
     "export @V=@A\nuv run --no-sync train": "A",
     "python3 prepare.py\nexport @V=@A\npython3 t.py\nunset @V": "A",
     "python3 -m venv v; source v/bin/activate; python3 -m pip install jax\nexport @V=@A": "A",
@@ -256,6 +272,8 @@ FAULTS = [
     ("xpk workload create --env @V='@A \n @B' --command 'python3 t.py'", "A", "flag-ignored:1"),
     ("export @V=@A\ndocker run image", "", "flag-ignored:1"),
     ("export @V=@A\nsudo python3 t.py", "", "flag-ignored:1"),
+    ("export @V=@A\nsudo python3 -E t.py", "", "flag-ignored:1"),
+    ("export @V=@A\nsudo --preserve-env=PATH python3 t.py", "", "flag-ignored:1"),
     ("export @V=@A\nsrun --export=NONE python3 t.py", "", "flag-ignored:1"),
     ("ssh host env @V='@A @B' python3 t.py", "A", "flag-ignored:1"),
     ("F='@A @B'\nxpk workload create --env @V=$F --command 'python3 t.py'", "A", "flag-ignored:1"),
@@ -293,6 +311,18 @@ UNRESOLVED = {
     'case $TPU in v5*) export @V="@A @B";; *) export @V="@P @B";; esac': "B",
     'if [ "$1" ]; then C="export @V=@A; python t.py"; else C="python t.py"; fi\nssh h "$C"': "",
     "export @V=@A\npython3 a.py\nexport @V=@B\npython3 b.py": "B",
+    'export @V=@A\nhostname | grep -q v6 && @V+=" @P"': "A",
+    'big() { if [ "$N" = 8 ]; then return 0; fi; return 1; }\nexport @V=@A\nbig && @V+=" @P"': "A",
+    'size() { if [ "$BIG" ]; then N=2; return; fi; N=1; }\nsize\nexport @V="@A @p=$N"': "A",
+    'for f in @A @B; do [ "$SKIP" = $f ] && continue; F="${F:-} $f"; done\nexport @V="@P $F"': "P",
+    'N=1; for i in {1..3}; do N=$((N * 2)); done; export @V="@A @p=$N"': "A",
+    'N=1; while true; do N=$((N * 2)); [ $N -ge 8 ] && break; done; export @V="@A @p=$N"': "A",
+    'N=1; ((++N)); export @V="@A @p=$N"': "A",
+    'export @V="@A @p=$((24 * 1_000))"': "A",
+    'F=(@A --megascale_{chunk,target_dma}_size=1); export @V="${F[*]}"': "A",
+    'X=v6e; export @V=@A; [[ $X == "v*" ]] && @V+=" @P"': "A",
+    "case a in a) export @V=@A;& b) export @V=@B;; esac": "A",
+    "declare -n R=@V; R=@A; export @V": "",
     "source missing.sh\npython3 t.py": "",
     "export $(cat .env | xargs)\npython3 t.py": "",
     'xpk workload create --command "$CMD"': "",
@@ -307,6 +337,7 @@ UNRESOLVED = {
 @pytest.fixture
 def folder(tmp_path):
     written(tmp_path, "flags.sh", 'COMMON="@A"\n')
+    written(tmp_path, "tpu_profile", 'COMMON="@A"\n')
     written(tmp_path, "flags.env", "X=1\n@V=@A @P\n")
     written(tmp_path, "python3", '#!/bin/sh\nprintf %s "${@V-unset}"\n').chmod(0o755)
     return tmp_path
@@ -392,6 +423,11 @@ def test_a_fault_in_a_sourced_file_is_placed_there(folder):
 def test_overwriting_is_a_note(folder, script, overwrites):
     diagnosis = check(written(folder, "run.sh", script), "A")
     assert [(f.rule, f.severity) for f in diagnosis.findings] == [("overwrites-environment", "note")] * overwrites
+
+
+def test_flags_in_a_variable_that_the_job_may_pass_on_are_a_note(folder):
+    diagnosis = check(written(folder, "run.sh", "export JAX_FLAGS=@A\npython3 t.py"), "")
+    assert [finding.rule for finding in diagnosis.findings] == ["wrong-variable"]
 
 
 def test_defaults_that_were_taken_are_named(folder):

@@ -34,8 +34,9 @@ def _instructions(text: Text) -> Iterator[tuple[str, Text]]:
         if not continued:
             whole, parts = concat(parts).strip(), []
             keyword = "".join(whole.chars.split()[:1])
-            for end in re.findall(r"(?<!<)<<-?['\"]?([A-Za-z_]\w*)", whole.chars) if keyword.upper() != "ENV" else ():
-                next((line for line in lines if line.chars.strip() == end), None)
+            for word in re.findall(_WORD, whole.chars) if keyword.upper() in ("RUN", "COPY", "ADD") else ():
+                if heredoc := re.match(r"\d*<<-?['\"]?([A-Za-z_]\w*)", word):  # skip its lines
+                    next((line for line in lines if line.chars.strip() == heredoc[1]), None)
             yield keyword, whole[len(keyword) :].strip() if not keyword.startswith("-") else whole
     if parts and (words := concat(parts).strip().find_all(r"(?s)^\S+|(?<=\s)\S.*")):
         yield words[0].chars, concat(words[1:])
@@ -59,6 +60,7 @@ class _Build:
         self.stages: dict[str, _Stage] = {}
         self.name = ""
         self.stage = _Stage()
+        self.own_command = False  # ENTRYPOINT drops a CMD that the stage only inherited
         self.global_arguments: dict[str, Text] = {}
         self.arguments = self.global_arguments
         self.strays: list[tuple[int, str]] = []  # places that set the variable, but not in the image
@@ -77,18 +79,19 @@ class _Build:
             case "ENV":
                 self.set_variables(arguments)
             case "CMD":
-                self.stage = replace(self.stage, command=_argv(arguments))
+                self.stage, self.own_command = replace(self.stage, command=_argv(arguments)), True
             case "ENTRYPOINT":
-                self.stage = replace(self.stage, entrypoint=_argv(arguments))
+                command = self.stage.command if self.own_command else []
+                self.stage = replace(self.stage, entrypoint=_argv(arguments), command=command)
             case "RUN" if re.match(rf"(.*[;&]\s*)?export\s+{VARIABLE}=", arguments.chars):
-                if not re.search(r"python", arguments.chars):
+                if "python" not in arguments.chars:
                     self.strays.append((arguments.at(), "an export in RUN ends with that step"))
             case _ if keyword.startswith("--") and libtpu_flags_in(arguments):
                 self.reading.lost(arguments.at(), "this line is outside its ENV; end the line before with a backslash")
 
     def start_stage(self, arguments: Text) -> None:
         self.stages[self.name], self.arguments = self.stage, dict(self.global_arguments)
-        self.stage = _Stage()
+        self.stage, self.own_command = _Stage(), False
         words = [word for word in self.expander().string(arguments).chars.lower().split() if not word.startswith("--")]
         self.stage = self.stages.get(words[0], _Stage()) if words else _Stage()
         self.name, self.arguments = words[2] if len(words) > 2 else "", {}

@@ -17,6 +17,7 @@ from mxtune.flags.table import VARIABLE
 
 _VARIABLES = ("env", "envs", "environment", "env_vars", "envVars")
 _COMMANDS = ("entrypoint", "command", "args", "run", "script")
+_NO_JOB = re.compile(r"x-.*|lifecycle|\w+Probe|healthcheck")  # Compose's anchors; hooks and health checks
 _DIRECTIVE = r"(?m)^[ \t]*(?:\{\{.*\}\}|\{%.*%\})[ \t]*$"
 _PREAMBLE = re.compile(r"(?:[&!]\S*\s+)*(?:[|>].*\n|['\"])?")
 
@@ -186,7 +187,7 @@ class _Manifest:
         variables = self.variables(pairs, inherited)
         jobs = self.started(node, pairs, variables) if pairs.keys() & _COMMANDS else []
         if pairs and _word(pairs.get("kind")) != "ConfigMap":
-            below = [value for key, value in pairs.items() if key not in _VARIABLES and not key.startswith("x-")]
+            below = [value for key, value in pairs.items() if key not in _VARIABLES and not _NO_JOB.fullmatch(key)]
         else:
             below = _items(node)
         jobs += [job for child in below if not isinstance(child, ScalarNode) for job in self.walk(child, variables)]

@@ -13,6 +13,8 @@ from mxtune.flags.readers.reading import Reading
 from mxtune.flags.readers.text import Text, concat
 from mxtune.flags.table import VARIABLE
 
+FUNCTION = "<function>"  # the key, in a call's scope, of the function's own node
+
 
 class Source:
     """Places in the file. Its comments are blanked, so that a string's characters are never matched to one."""
@@ -40,7 +42,10 @@ class Source:
 
 
 class Evaluator(ABC):
-    """`scopes` holds the module's names, then those of each call under way."""
+    """An expression is handled by the method that is named after its class in `ast`, and any other is unknown.
+
+    `scopes` holds the module's names, then those of each call under way.
+    """
 
     def __init__(self, reading: Reading, source: Source) -> None:
         self.reading = reading
@@ -73,6 +78,14 @@ class Evaluator(ABC):
             else:
                 items.append(self.value(node))
         return items
+
+    def visible_scopes(self) -> Iterator[dict[str, Value]]:
+        """Innermost first. A function sees the names of those that it is written in, not those of its callers."""
+        inner = self.scopes[-1].get(FUNCTION)
+        for scope in reversed(self.scopes):
+            outer = scope.get(FUNCTION)
+            if not (inner and outer) or outer.lineno <= inner.lineno <= outer.end_lineno:
+                yield scope
 
     def lookup(self, mapping: dict[Value, Value], key: Value, origin: int, *default: Value) -> Value:
         """A variable from outside is taken as unset where the file gives a default for it."""
@@ -118,7 +131,7 @@ class Evaluator(ABC):
         return concat(parts)
 
     def _name(self, node: ast.Name) -> Value:
-        return next((scope[node.id] for scope in reversed(self.scopes) if node.id in scope), Imported(node.id))
+        return next((scope[node.id] for scope in self.visible_scopes() if node.id in scope), Imported(node.id))
 
     def _attribute(self, node: ast.Attribute) -> Value:
         owner = self.value(node.value)
@@ -209,6 +222,9 @@ class Evaluator(ABC):
 
     def _listcomp(self, node: ast.ListComp | ast.GeneratorExp) -> Value:
         unknown = Unknown(self.source.origin(node))
-        return values.bounded([self.value(node.elt) if known else unknown for known in self._turns(node.generators)])
+        self.scopes.append({FUNCTION: self.scopes[-1].get(FUNCTION)})
+        items = [self.value(node.elt) if known else unknown for known in self._turns(node.generators)]
+        self.scopes.pop()
+        return values.bounded(items)
 
     _generatorexp = _listcomp

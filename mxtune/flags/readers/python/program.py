@@ -8,10 +8,11 @@ import sys
 import tokenize
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mxtune.errors import InputError
 from mxtune.flags.readers.python import values
-from mxtune.flags.readers.python.expressions import Evaluator, Source
+from mxtune.flags.readers.python.expressions import FUNCTION, Evaluator, Source
 from mxtune.flags.readers.python.values import Environ, Imported, Unknown, Value, as_text, key_of, truth, unknown_from
 from mxtune.flags.readers.reading import XLA_FLAGS, Job, Reading
 from mxtune.flags.readers.shell.script import read_command, read_shell
@@ -19,6 +20,7 @@ from mxtune.flags.readers.text import Text
 from mxtune.flags.table import VARIABLE
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_State = list[Any]  # the scopes, and os.environ
 
 _DEEPEST = 6
 _APPEND = f'os.environ.get("{VARIABLE}", "") + " ..."'
@@ -46,6 +48,11 @@ def _copy(value: Value, copies: dict[int, Value]) -> Value:
     return copies.get(id(value), value)
 
 
+def _assigned(statements: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+
+
 class _Program(Evaluator):
     def __init__(self, reading: Reading, source: Source) -> None:
         super().__init__(reading, source)
@@ -53,7 +60,8 @@ class _Program(Evaluator):
         self.called: set[_Function] = set()
         self.uncertain = 0  # how many forks are under way
         self.started: Job | None = None  # this process, once it has used a device
-        self.globals: set[str] = set()
+        self.outer_names: set[tuple[_Function | None, str]] = set()  # declared global or nonlocal, by function
+        self.departures: list[tuple[int, int, _State]] = []  # forks with an arm that left a loop: origin, arms, state
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -75,9 +83,16 @@ class _Program(Evaluator):
                     self.dict_method(left, "update", [right], {}, origin)
                 else:
                     self.bind(node.target, values.binary(node.op, left, right, origin))
-            case ast.Delete(targets=[ast.Subscript() as item]) if isinstance(owner := self.value(item.value), dict):
-                owner.pop(key_of(self.value(item.slice)), None)
-            case ast.Expr(value=ast.Call()):
+                    if isinstance(left, list):  # other names for it see the change if it is a list, but not if a tuple
+                        left[:] = [Unknown(origin)]
+            case ast.Delete():
+                for item in (target for target in node.targets if isinstance(target, ast.Subscript)):
+                    key, owner = self.value(item.slice), self.value(item.value)
+                    if isinstance(owner, dict):
+                        owner.pop(key_of(key), None)
+                    elif isinstance(owner, list):
+                        owner[:] = [Unknown(origin)]
+            case ast.Expr() if not isinstance(node.value, ast.Constant):
                 self.value(node.value)
             case ast.Import() | ast.ImportFrom():
                 for alias in node.names:
@@ -91,8 +106,8 @@ class _Program(Evaluator):
                 self.run(node.body)
                 members = self.scopes.pop()
                 self.scopes[-1][node.name] = members
-            case ast.Global():
-                self.globals.update(node.names)
+            case ast.Global() | ast.Nonlocal():
+                self.outer_names.update((self.scopes[-1].get(FUNCTION), name) for name in node.names)
             case ast.Return() | ast.Raise() | ast.Break() | ast.Continue():
                 if isinstance(node, ast.Return):
                     result = self.value(node.value)
@@ -109,14 +124,18 @@ class _Program(Evaluator):
                 else:
                     self.run(node.body if holds else node.orelse)
             case ast.For() if (items := values.items_of(self.value(node.iter))) is not None:
+                since = len(self.departures)
                 for item in items:
                     self.bind(node.target, item)
                     if not self.turn(node.body):
                         break
+                self.rejoin(since)
             case ast.For() | ast.While():
                 if isinstance(node, ast.For):
                     self.bind(node.target, Unknown(origin))
+                since = len(self.departures)
                 self.fork(origin, [lambda: self.turn(node.body), lambda: None])
+                self.rejoin(since)
             case ast.With():
                 for context in node.items:
                     value = self.value(context.context_expr)
@@ -124,9 +143,19 @@ class _Program(Evaluator):
                         self.bind(context.optional_vars, value)
                 self.run(node.body)
             case ast.Try():
-                self.run([*node.body, *node.orelse, *node.finalbody])
+                self.attempt(node, origin)
             case ast.Match():
                 self.fork(origin, [*(functools.partial(self.run, case.body) for case in node.cases), lambda: None])
+
+    def attempt(self, node: ast.Try, origin: int) -> None:
+        """The body is taken to succeed, unless a handler gives another value to something that the body sets."""
+        fallbacks = [handler.body for handler in node.handlers if _assigned(handler.body) & _assigned(node.body)]
+        arms = [functools.partial(self.run, body) for body in ([*node.body, *node.orelse], *fallbacks)]
+        if fallbacks:
+            self.fork(origin, arms)
+        else:
+            arms[0]()
+        self.run(node.finalbody)
 
     def turn(self, body: list[ast.stmt]) -> bool:
         """One turn of a loop. False if it breaks."""
@@ -154,14 +183,26 @@ class _Program(Evaluator):
             except _Leave as leave:
                 if isinstance(leave.statement, ast.Raise):
                     continue
-                if VARIABLE in self.source.of(self.scopes[-1].get("<function>", leave.statement)).chars:
+                if not isinstance(leave.statement, ast.Return):
+                    self.departures.append((origin, len(arms), _copy([self.scopes, self.environ], {})))
+                elif VARIABLE in self.source.of(self.scopes[-1].get(FUNCTION) or leave.statement).chars:
                     self.reading.decisive.append(self.reading.fork(origin, len(arms)).at())
             ends.append([self.scopes, self.environ])
         self.uncertain -= 1
         self.scopes, self.environ = (ends or [before])[0]
-        for scopes, environ in ends[1:]:
-            for mine, theirs in zip([*self.scopes, self.environ], [*scopes, environ], strict=False):
-                self.merge(mine, theirs, origin, len(arms))
+        for state in ends[1:]:
+            self.merge_state(origin, len(arms), state)
+
+    def rejoin(self, since: int) -> None:
+        """At the end of a loop, merge in the arms that left a turn of it early."""
+        while len(self.departures) > since:
+            self.merge_state(*self.departures.pop())
+
+    def merge_state(self, origin: int, arms: int, state: _State) -> None:
+        """Leave a hole in each value on which `state` differs from the present one."""
+        scopes, environ = state
+        for mine, theirs in [*zip(self.scopes, scopes, strict=False), (self.environ, environ)]:
+            self.merge(mine, theirs, origin, arms)
 
     def merge(self, mine: dict[Value, Value], theirs: dict[Value, Value], origin: int, arms: int) -> None:
         for key in [*mine, *theirs]:
@@ -169,14 +210,19 @@ class _Program(Evaluator):
             one, other = mine.get(key), theirs.get(key)
             if isinstance(one, dict) and isinstance(other, dict):
                 self.merge(one, other, origin, arms)
-            elif one != other:
+            elif one != other and key != FUNCTION:
                 mine[key] = Unknown(self.reading.fork(origin, arms).at())
 
     def bind(self, target: ast.expr, value: Value) -> None:
         origin = self.source.origin(target)
         match target:
             case ast.Name():
-                self.scopes[0 if target.id in self.globals else -1][target.id] = value
+                scope, *outer = self.visible_scopes()
+                if (scope.get(FUNCTION), target.id) in self.outer_names:
+                    scope = next((each for each in outer if target.id in each), self.scopes[0])
+                scope[target.id] = value
+            case ast.Attribute() if isinstance(members := self.value(target.value), dict):  # a class
+                members[target.attr] = value
             case ast.Tuple() | ast.List():
                 fits = isinstance(value, list) and len(value) == len(target.elts)
                 for index, element in enumerate(target.elts):
@@ -217,9 +263,10 @@ class _Program(Evaluator):
                 return value
             case "update", _:
                 for more in (*arguments, keywords):
-                    unknown = unknown_from([more], origin)
-                    for key, value in list(more.items()) if isinstance(more, dict) else [(unknown, unknown)]:
+                    for key, value in values.pairs_of(more, origin):
                         self.store(mapping, key, value, origin)
+            case "clear", []:
+                mapping.clear()
             case "copy", []:
                 return dict(mapping)
             case "items" | "keys" | "values", [] if (keys := values.items_of(mapping)) is not None:
@@ -283,13 +330,16 @@ class _Program(Evaluator):
             parameter.arg: Unknown(origin) for parameter in ast.walk(signature) if isinstance(parameter, ast.arg)
         }
         frame.update(zip(reversed(names), reversed(self.values(signature.defaults)), strict=False))
+        for parameter, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True):
+            if default:
+                frame[parameter.arg] = self.value(default)
         frame.update(zip(names, arguments, strict=False))
         frame.update(keywords)
         if signature.vararg:
             frame[signature.vararg.arg] = arguments[len(names) :]
         if signature.kwarg:
             frame[signature.kwarg.arg] = {key: value for key, value in keywords.items() if key not in names}
-        self.scopes.append({**frame, "<function>": function})
+        self.scopes.append({**frame, FUNCTION: function})
         with contextlib.suppress(_Leave):
             self.run(function.body)
         return self.scopes.pop().get(_RESULT)
@@ -304,6 +354,9 @@ class _Program(Evaluator):
 
     def start_process(self, command: Value, variables: Value, origin: int) -> None:
         environment = self.job(variables if isinstance(variables, dict) else self.environ, origin).environment
+        if isinstance(command, Text) and re.fullmatch(rf"\s*export {VARIABLE}=[^;&|\n]*\s*", command.chars):
+            self.reading.lost(origin, f'this export ends with its own shell; set os.environ["{VARIABLE}"] instead')
+            return
         if isinstance(command, list):
             jobs = read_command(self.reading, [as_text(word, origin) for word in command], environment, origin)
         else:

@@ -117,6 +117,15 @@ def items_of(value: Value) -> list[Value] | None:
     return list(value) if isinstance(value, list) else None
 
 
+def pairs_of(value: Value, origin: int) -> list[tuple[Any, Value]]:
+    """What ``dict.update`` takes from a value."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        return [(key_of(key), item) for key, item in value]
+    return [(unknown := unknown_from([value], origin), unknown)]
+
+
 def _percent(layout: Text, argument: Value, origin: int) -> Text:
     queue = argument[::-1] if isinstance(argument, list) else [argument]
 

@@ -61,6 +61,8 @@ def calculate(expression: str, variable: Callable[[str], str], depth: int = 0) -
 
     def operand(match: re.Match[str]) -> str:
         word = match[0]
+        if word[0].isdigit() and "_" in word:
+            raise ValueError("the shell takes no underscore in a number")
         if word[0].isdigit():
             base, _, digits = word.rpartition("#")
             return str(int(digits, int(base or (16 if word[:2].lower() == "0x" else 8 if word[0] == "0" else 10))))

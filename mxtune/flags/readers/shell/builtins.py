@@ -9,7 +9,7 @@ from mxtune.flags.readers.reading import libtpu_flags_in
 from mxtune.flags.readers.shell import conditions
 from mxtune.flags.readers.shell.conditions import Truth
 from mxtune.flags.readers.shell.output import printf
-from mxtune.flags.readers.shell.scope import Scope
+from mxtune.flags.readers.shell.scope import QUOTE_ALL, Scope
 from mxtune.flags.readers.shell.syntax import Node, words
 from mxtune.flags.readers.shell.words import Value
 from mxtune.flags.readers.text import Text, concat
@@ -17,18 +17,24 @@ from mxtune.flags.table import VARIABLE
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?:\[(.*?)\])?(\+?)=", re.S)
 _UPDATE = re.compile(r"\s*(\w+)\s*(?:(<<|>>|[-+*/%|&^])?=(?!=)(.*)|(\+\+|--)\s*)", re.S)
-_SETUP_FILES = re.compile(r"(activate|bashrc|profile|conda\.sh|/env|os-release|\.bash\.inc)$")
+_SETUP_FILES = re.compile(  # sourced by many scripts, and not the place for a job's flags
+    r"((^|/)(activate|\.bashrc|\.(bash_)?profile|conda\.sh|os-release|bin/env|\.cargo/env)|/etc/\w*profile|\.bash\.inc)$"
+)
 _BUILTIN = re.compile(
     r"[.:]|break|cd|continue|eval|exit|false|let|mapfile|read|readarray|return|set|shift|source|test|true"
 )
 
 
 class Leave(Exception):
-    """``exit``, ``return``, ``break`` or ``continue``. `failed` is for an exit with an error."""
+    """``exit``, ``return``, ``break`` or ``continue``. `success` is the status that it gives, where that is known."""
 
-    def __init__(self, how: str, failed: bool = False) -> None:
+    def __init__(self, how: str, success: Truth = None) -> None:
         self.how = how
-        self.failed = failed
+        self.success = success
+
+
+def _success(status: list[Text]) -> Truth:
+    return status[0].chars == "0" if status and status[0].known else None
 
 
 def _listed(values: list[Text]) -> Value:
@@ -81,7 +87,8 @@ class Builtins:
                 elements[self.expander.string(word.group(keyed, 1)).chars] = self.expander.string(word[keyed.end() :])
             else:
                 for field in self.expander.fields(word):
-                    elements[str(len(elements))] = field
+                    last = next(reversed(elements), "")
+                    elements[str(int(last[:18]) + 1 if last.isdecimal() else len(elements))] = field
         return elements
 
     def declaration(self, node: Node) -> None:
@@ -106,11 +113,8 @@ class Builtins:
         name = match[1] if match else item.chars
         if not name.isidentifier():
             if libtpu_flags_in(item):
-                fix = f'write {VARIABLE}="...", with quotes around all the flags and no space beside the ='
-                self.reading.lost(item.at(), f"{keyword} takes {item.chars[:80]!r} for a variable's name; {fix}")
-            elif (
-                not name[:1].isascii() and keyword == "export" and "=" not in name and self.scope.get(VARIABLE) is None
-            ):
+                self.reading.lost(item.at(), f"{keyword} takes {item.chars[:80]!r} for a variable's name; {QUOTE_ALL}")
+            elif keyword == "export" and not item[:1].known and "=" not in name and self.scope.get(VARIABLE) is None:
                 self.scope.blur(item.at(), "the names to export are known only at run time")
             return
         if keyword in ("local", "declare", "typeset") and "g" not in options and self.frames:
@@ -119,7 +123,11 @@ class Builtins:
                 self.scope.variables[name] = {}
         if "i" in options:
             self.scope.integers.add(name)
-        if array:
+        if keyword != "export" and re.search("[lnu]", options):  # a change of case, or a reference
+            self.forget(name, item.at())
+            if VARIABLE in item.chars:
+                self.scope.blur(item.at(), f"mxtune does not follow {keyword} {options}")
+        elif array:
             self.assignment(array)
         elif match:
             self._store(name, "0", item[match.end() :], item.at(), bool(match[3]))
@@ -158,14 +166,20 @@ class Builtins:
         with self._frame():
             self._hide("@")
             self.scope.variables["@"] = _listed(argv[1:])
-            try:
-                body()
-            except Leave as leave:
-                if leave.how != "return":
-                    raise
-        return None
+            return self._until_return(body)
+
+    def _until_return(self, body: Callable[[], Truth]) -> Truth:
+        since = len(self.scope.departures)
+        try:
+            truth = body()
+        except Leave as leave:
+            if leave.how != "return":
+                raise
+            truth = leave.success
+        return None if self.scope.rejoin(since, "return") else truth
 
     def let(self, expression: Text) -> Truth:
+        """``let`` and ``(( ))``."""
         origin = expression.at()
         if update := _UPDATE.fullmatch(expression.chars):
             operator = update[2] or (update[4] or "")[:1]
@@ -183,12 +197,12 @@ class Builtins:
     def run(self, argv: list[Text], stdin: Text | None) -> Truth:
         variables, origin = self.scope.variables, argv[0].at()
         match [word.chars for word in argv]:
-            case ["exit" | "return" | "break" | "continue" as how, *status]:
-                raise Leave(how, how == "exit" and status not in ([], ["0"]))
+            case ["exit" | "return" | "break" | "continue" as how, *_]:
+                raise Leave(how, _success(argv[1:]))
             case ["false", *_]:
                 return False
             case ["test", *_]:
-                return conditions.holds(argv[1:])
+                return conditions.holds(argv[1:], globs=False)
             case ["source" | ".", _, *_]:
                 self._source(argv[1])
             case ["eval", *_]:
@@ -234,19 +248,15 @@ class Builtins:
             self._set_or_forget(name, value, argv[0].at())
 
     def _source(self, name: Text) -> None:
-        if _SETUP_FILES.search(name.chars) and not name.chars.startswith("."):
+        if _SETUP_FILES.search(name.chars):
             return
         if (script := self.reading.files.include(name)) is None:
-            if not _SETUP_FILES.search(name.chars):
-                self.scope.blur(name.at(), "a sourced file may set them, and it cannot be read here")
+            self.scope.blur(name.at(), "a sourced file may set them, and it cannot be read here")
             return
         before = self.scope.variables["BASH_SOURCE"]
         self.enter_file(script)
         try:
-            self.run_text(script)
-        except Leave as leave:
-            if leave.how != "return":
-                raise
+            self._until_return(lambda: self.run_text(script))
         finally:
             self.scope.variables["BASH_SOURCE"] = before
 

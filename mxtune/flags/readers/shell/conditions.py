@@ -4,12 +4,13 @@ import fnmatch
 import operator
 import re
 
-from mxtune.flags.readers.shell.syntax import Node
+from mxtune.flags.readers.shell.syntax import Node, words
 from mxtune.flags.readers.shell.words import Expander
 from mxtune.flags.readers.text import Text
 
 Truth = bool | None
 
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -37,23 +38,28 @@ def _filled(value: Text) -> Truth:
     return None if value and len(value.holes()) == len(value) else bool(value)
 
 
-def holds(words: list[Text]) -> Truth:
-    """A test, from its expanded words."""
-    match [word.chars for word in words]:
+def _equal(left: Text, right: Text) -> Truth:
+    return left == right if left.known and right.known else None
+
+
+def holds(argv: list[Text], *, globs: bool) -> Truth:
+    """A test, from its expanded words. `globs` is for ``[[``, where the right side of ``==`` is a pattern."""
+    compare = matches if globs else _equal
+    match [word.chars for word in argv]:
+        case [] | ["=" | "==" | "!=", _] | [_, "=" | "==" | "!="]:  # an empty variable without quotes
+            return False
         case [_] | ["-n", _]:
-            return _filled(words[-1])
+            return _filled(argv[-1])
         case ["-z", _]:
-            return negated(_filled(words[1]))
+            return negated(_filled(argv[1]))
         case [_, "=" | "==", _]:
-            return matches(words[0], words[2])
+            return compare(argv[0], argv[2])
         case [_, "!=", _]:
-            return negated(matches(words[0], words[2]))
-        case [left, name, right] if name in _NUMERIC and re.fullmatch(
-            r"-?[0-9]{1,18} -?[0-9]{1,18}", f"{left} {right}"
-        ):
+            return negated(compare(argv[0], argv[2]))
+        case [left, name, right] if name in _NUMERIC and _INTEGER.fullmatch(left) and _INTEGER.fullmatch(right):
             return bool(_NUMERIC[name](int(left), int(right)))
         case ["!", _, *_]:
-            return negated(holds(words[1:]))
+            return negated(holds(argv[1:], globs=globs))
     return None
 
 
@@ -79,6 +85,8 @@ def evaluate(test: Node, expander: Expander) -> Truth:
             return negated(term(nodes[1:]))
         if len(nodes) == 1 and nodes[0].kind == "parenthesized_expression":
             return evaluate(nodes[0], expander)
-        return holds([expander.string(node.text) for node in nodes])
+        if test.text.chars.startswith("[ "):
+            return holds([field for word in words(nodes) for field in expander.fields(word)], globs=False)
+        return holds([expander.pattern(word) for word in words(nodes)], globs=True)
 
     return either([both([term(nodes) for nodes in terms]) for terms in alternatives])

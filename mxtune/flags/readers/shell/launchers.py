@@ -1,5 +1,6 @@
 """What a command line starts, and with which environment: ``env``, ``ssh``, ``docker run``, ``xpk``, ``srun``..."""
 
+import fnmatch
 import itertools
 import re
 from collections.abc import Callable
@@ -7,25 +8,29 @@ from dataclasses import replace
 
 from mxtune.flags.readers.envfile import read_variables
 from mxtune.flags.readers.reading import Certainty, Environment, Job, Reading, libtpu_flags_in
-from mxtune.flags.readers.shell.scope import APPEND
+from mxtune.flags.readers.shell.scope import APPEND, QUOTE_ALL
 from mxtune.flags.readers.text import Text, concat
 from mxtune.flags.table import VARIABLE
 
+# Programs, by name
 _SHELL = re.compile(r"(ba|z|da|k)?sh")
 _PYTHON = re.compile(r"i?python[0-9.]*|torchrun|pytest|vllm|accelerate|.*\.py")
-_REMOTE = re.compile(r"xpk|xpk\.py|gcloud|gcluster|docker|podman|nerdctl|kubectl|sky|ray|helm")
-_TAKES_COMMAND = re.compile(r"xpk|xpk\.py|gcloud|gcluster")
+_REMOTE = re.compile(r"xpk|xpk\.py|gcloud|gcluster|docker|podman|nerdctl|kubectl|sky|ray|helm")  # drop the environment
+_TAKES_COMMAND = re.compile(r"xpk|xpk\.py|gcloud|gcluster")  # as an option, or after --
 _STARTS_JOB = re.compile(
     r"xpk(\.py)? .*workload create|gcluster .*submit|sky .*(launch|exec)|ray job submit"
     r"|(docker|podman|nerdctl) (container )?run "
 )
 _WRAPPER = re.compile(r"env|sudo|ssh|srun|sbatch|salloc")
-_CHORE = re.compile(
+_CHORE = re.compile(  # never the job
     r"echo|printf|cat|tee|mkdir|cp|mv|rm|ln|ls|touch|chmod|sleep|date|pip3?|apt(-get)?|git|gsutil|curl|wget|tar|grep|sed"
     r"|awk|printenv|ulimit|wait|trap|pushd|popd|sysctl|kill|which|hostname|head|tail|cut|tr|wc|sort|dirname|basename"
 )
+
+# Their arguments
 _PYTHON_CHORE = re.compile(r"-[cV]|--version|-m (pip|venv|uv|ensurepip)\b|setup\.py")
 _SSH_OPTION_WITH_VALUE = re.compile(r"-[a-zA-Z]*[BbcDEeFIiJLlmOoPpRSWw]")
+_SUDO_OPTIONS = re.compile(r"(?:(?:-[ug]|--user) \S+ |-\S+ )+")
 _SETTING = re.compile(r"(?:--[\w-]*env[\w-]*=|-e)?([A-Za-z_][A-Za-z0-9_]*)=")
 _ENV_OPTIONS = ("--env", "-e", "-x", "--setenv")
 _SCRIPT = re.compile(rf"(?:--[\w-]+=)?(.*\b{VARIABLE}\+?=.*)", re.S)
@@ -71,12 +76,11 @@ class Launchers:
         self.reading.spend(len(argv))
         name, origin = _program(argv[0]), argv[0].at()
         if argv[0].chars == VARIABLE or (argv[0].chars.lstrip().startswith("--") and libtpu_flags_in(argv[0])):
-            fix = f'write {VARIABLE}="...", with quotes around all the flags and no space beside the ='
-            self.reading.lost(origin, f"the shell takes {argv[0].chars[:80]!r} for a command; {fix}")
+            self.reading.lost(origin, f"the shell takes {argv[0].chars[:80]!r} for a command; {QUOTE_ALL}")
         elif name in ("env", "sudo"):
             return self._env(argv, environment, stdin, barrier)
         elif name == "ssh":
-            return self._ssh(argv, stdin)
+            return self._ssh(argv, environment, stdin)
         elif _SHELL.fullmatch(name):
             return self._shell(argv, environment, stdin, barrier)
         elif name in ("cat", "tee", "kubectl", "sbatch") and stdin and VARIABLE in stdin.chars:
@@ -86,16 +90,19 @@ class Launchers:
         return self._other(argv, environment, stdin, barrier)
 
     def _env(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Job]:
+        """``env`` and ``sudo``, which both take settings before the command."""
         variables, rest = dict(environment), argv[1:]
-        kept = any(re.fullmatch(r"-[a-zA-Z]*E[a-zA-Z]*|--preserve-env.*", word.chars) for word in rest[:4])
-        if _program(argv[0]) == "sudo" and not kept:
-            variables, barrier = {}, "sudo"
+        if _program(argv[0]) == "sudo":
+            options = _SUDO_OPTIONS.match(" ".join(word.chars for word in rest) + " ")
+            if not (options and re.search(r"(?<!\S)(-[a-zA-Z]*E[a-zA-Z]*|--preserve-env) ", options[0])):
+                kept = [name for names in _values(rest, "--preserve-env") for name in names.chars.split(",")]
+                variables, barrier = {name: environment[name] for name in kept if name in environment}, "sudo"
         while rest and (re.match(r"-$|-\w|--(?:$|unset|ignore|preserve|user|chdir)|\w+=", rest[0].chars)):
             word, rest = rest[0], rest[1:]
             name, value = word.partition("=")
-            if name in ("-i", "-", "--ignore-environment"):
+            if name in ("-i", "-", "--ignore-environment") and _program(argv[0]) == "env":
                 variables, barrier = {}, f"{argv[0].chars} {name}"
-            elif name in ("-u", "--unset", "-C", "-g") and (value is not None or rest):
+            elif name in ("-u", "--unset", "--user", "-C", "-g") and (value is not None or rest):
                 variables.pop((rest.pop(0) if value is None else value).chars, None)
             elif value is not None and name.isidentifier():
                 if name == VARIABLE and not barrier and VARIABLE not in self.reading.names_read:
@@ -103,7 +110,7 @@ class Launchers:
                 variables[name] = value
         return self.start(rest, variables, stdin, barrier) if rest else []
 
-    def _ssh(self, argv: list[Text], stdin: Text | None) -> list[Job]:
+    def _ssh(self, argv: list[Text], environment: Environment, stdin: Text | None) -> list[Job]:
         """ssh joins its arguments with spaces, and the remote shell cuts them up again."""
         rest, host = argv[1:], None
         while rest and (host is None or rest[0].chars.startswith("-")):
@@ -115,7 +122,9 @@ class Launchers:
         command = concat(rest, " ")
         if stdin is not None and re.fullmatch(r"|\S*sh( -\w+)*", command.chars):
             command = stdin
-        return self.run_script(command, {}, "ssh")
+        sent = re.findall(r"(?i:SendEnv)[= ](\S+)", " ".join(word.chars for word in argv[: len(argv) - len(rest)]))
+        variables = {name: environment[name] for pattern in sent for name in fnmatch.filter(environment, pattern)}
+        return self.run_script(command, variables, "ssh")
 
     def _shell(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Job]:
         operands = [word for word in argv[1:] if not re.fullmatch(r"[-+][\w-]*|pipefail|errexit", word.chars)]
@@ -193,6 +202,7 @@ class Launchers:
         return Job(argv[0].at(), variables, Certainty.SURE if sure else Certainty.MAYBE, barrier)
 
     def _other(self, argv: list[Text], caller: Environment, stdin: Text | None, barrier: str) -> list[Job]:
+        """Any other program: a launcher that is given a script, a wrapper of another command, or the job itself."""
         name, inner = _program(argv[0]), _inner_command(argv)
         if _PYTHON.fullmatch(name) and not (argv[inner:] and _REMOTE.fullmatch(_program(argv[inner]))):
             inner = len(argv)

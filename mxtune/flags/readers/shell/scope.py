@@ -10,11 +10,21 @@ from mxtune.flags.readers.text import Text
 from mxtune.flags.table import VARIABLE
 
 APPEND = f'{VARIABLE}="${{{VARIABLE}:-}} ..."'
+QUOTE_ALL = f'write {VARIABLE}="...", with quotes around all the flags and no space beside the ='
 
 
 class Snapshot(NamedTuple):
     variables: dict[str, Value]
     exported: set[str]
+
+
+class Departure(NamedTuple):
+    """An arm of a fork that ended in ``return``, ``break`` or ``continue``, and the variables that it left with."""
+
+    how: str
+    origin: int
+    arms: int
+    state: Snapshot
 
 
 class Scope:
@@ -31,6 +41,7 @@ class Scope:
         self.export_all = False
         self.expander = Expander(reading, self.variables, substitute)
         self.jobs: list[Job] = []
+        self.departures: list[Departure] = []
         self._set_at: int | None = None
 
     def get(self, name: str) -> Text | None:
@@ -39,7 +50,8 @@ class Scope:
     def assign(self, name: str, value: Value, origin: int, *, appends: bool = False) -> None:
         if name == VARIABLE:
             old = self.get(name)
-            if not (appends or self.expander.looked_at_flags) and (old or not self.barrier):
+            repeats = origin == self._set_at  # as in a loop
+            if not (appends or repeats or self.expander.looked_at_flags) and (old or not self.barrier):
                 self.reading.overwrites(origin, old, APPEND)
             self.expander.looked_at_flags = False
             self.reading.assigned = True
@@ -48,9 +60,16 @@ class Scope:
         if self.export_all:
             self.exported.add(name)
 
-    def unset(self, name: str) -> None:
-        self.variables[name] = {}
-        self.exported.discard(name)
+    def unset(self, name: Text) -> None:
+        """A variable, or one element of an array."""
+        array, subscript = name.strip("]", left=False).partition("[")
+        if subscript is not None and (value := self.variables.get(array)) and subscript.chars not in ("@", "*"):
+            key = self.expander.key(subscript, value)
+            kept = {index: element for index, element in value.items() if index != key.chars}
+            self.variables[array] = kept if key.known else {"0": key.first_hole()}
+        else:
+            self.variables[array] = {}
+            self.exported.discard(array)
 
     def blur(self, origin: int, why: str) -> None:
         """Something runs here that may set the flags, and cannot be read."""
@@ -97,6 +116,14 @@ class Scope:
                 self.reading.fork(origin, arms)
                 self.reading.decisive.append(origin)
         self.exported.update(*(end.exported for end in ends))
+
+    def rejoin(self, since: int, *hows: str) -> bool:
+        """At the end of a function or loop, merge in the arms that left it early. True if there were any."""
+        arrivals = [each for each in self.departures[since:] if each.how in hows]
+        self.departures[since:] = [each for each in self.departures[since:] if each.how not in hows]
+        for each in arrivals:
+            self.merge([self.snapshot(), each.state], each.origin, each.arms)
+        return bool(arrivals)
 
     def finish(self, origin: int) -> list[Job]:
         """The jobs that get the flags. Where none does, those that go without, and a finding if flags were set."""

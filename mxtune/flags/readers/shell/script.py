@@ -12,7 +12,7 @@ from mxtune.flags.readers.shell.builtins import Builtins, Leave
 from mxtune.flags.readers.shell.conditions import Truth
 from mxtune.flags.readers.shell.launchers import Launchers
 from mxtune.flags.readers.shell.output import printed
-from mxtune.flags.readers.shell.scope import Scope
+from mxtune.flags.readers.shell.scope import Departure, Scope
 from mxtune.flags.readers.shell.syntax import Node, parse, words
 from mxtune.flags.readers.text import Text, concat
 from mxtune.flags.table import VARIABLE
@@ -20,6 +20,7 @@ from mxtune.flags.table import VARIABLE
 CONTAINER = "the container"  # the barrier of a command that starts with a fresh environment
 
 _Arm = Callable[[], object]
+_TESTS = ("test", "grep", "egrep", "command", "which", "type", "hash", "ls", "pgrep", "diff", "cmp")
 
 
 def _matters(text: Text) -> bool:
@@ -27,6 +28,8 @@ def _matters(text: Text) -> bool:
 
 
 class Shell:
+    """A statement is handled by the method that is named after its kind of node in tree-sitter's grammar."""
+
     def __init__(self, reading: Reading, environment: Environment, barrier: str) -> None:
         self.reading = reading
         self.scope = Scope(reading, environment, barrier, self.capture)
@@ -35,6 +38,7 @@ class Shell:
         self.launchers = Launchers(reading, functools.partial(read_shell, reading))
         self.functions: dict[str, Node] = {}
         self.calling: list[Node] = []
+        self.asked = False  # whether the last command was there to answer a question, not to do work
         self.stdin: Text | None = None
         self.stdout: list[Text] | None = None  # collects inside $(...) and pipelines
 
@@ -87,6 +91,7 @@ class Shell:
             except Leave as leave:
                 if leave.how == "exit":
                     continue
+                self.scope.departures.append(Departure(leave.how, origin, len(arms), self.scope.snapshot()))
                 if leave.how == "return" and self.calling and _matters(self.calling[-1].text):
                     self.reading.fork(origin, len(arms))
                     self.reading.decisive.append(origin)
@@ -103,7 +108,7 @@ class Shell:
             else:
                 (then if truth else otherwise)()
         except Leave as leave:
-            if not leave.failed:
+            if leave.how != "exit" or leave.success is not False:
                 raise
 
     def _group(self, node: Node) -> Truth:
@@ -112,7 +117,7 @@ class Shell:
     _ERROR = _do_group = _variable_assignments = _group
 
     def _compound_statement(self, node: Node) -> Truth:
-        return self.builtins.let(node.text[2:-2]) if node.text.chars.startswith("((") else self._group(node)
+        return self._test_command(node) if node.text.chars.startswith("((") else self._group(node)
 
     def _subshell(self, node: Node) -> Truth:
         with self.scope.subshell(), contextlib.suppress(Leave):
@@ -120,12 +125,14 @@ class Shell:
         return None
 
     def _negated_command(self, node: Node) -> Truth:
-        return conditions.negated(self._group(node))
+        truth, self.asked = self._group(node), True
+        return conditions.negated(truth)
 
     def _test_command(self, node: Node) -> Truth:
-        if node.text.chars.startswith("(("):
-            return self.builtins.let(node.text[2:-2])
-        return conditions.evaluate(node, self.expander)
+        is_arithmetic = node.text.chars.startswith("((")
+        truth = self.builtins.let(node.text[2:-2]) if is_arithmetic else conditions.evaluate(node, self.expander)
+        self.asked = True
+        return truth
 
     def _list(self, node: Node) -> Truth:
         links = []
@@ -134,24 +141,27 @@ class Shell:
             links.append((operator, right))
         truth = self.run_all([node] if links else node.parts)
         for operator, right in reversed(links):
-            truth = self._link(truth, node, operator, right)
-            node = right if truth is not None else node
+            truth = self._link(truth, operator, right)
         return truth
 
-    def _link(self, truth: Truth, left: Node, operator: Node, right: Node) -> Truth:
+    def _link(self, truth: Truth, operator: Node, right: Node) -> Truth:
         """``&&`` or ``||``. A command that is there to do work, not to test, is taken to succeed."""
-        if truth is None and not re.match(r"[\[!]|\(\(|(test|grep|command|which|type|hash)\b", left.text.chars):
+        if truth is None and not self.asked:
             truth = True
         results: list[Truth] = []
         goes_on = truth if operator.kind == "&&" else conditions.negated(truth)
         self.choose(goes_on, operator.origin, lambda: results.append(self.run_all([right])))
         if truth is None:
+            self.asked = True
             return None
-        return (True if results[0] is None and right.kind != "test_command" else results[0]) if results else truth
+        if not results:
+            return truth
+        return True if results[0] is None and not self.asked else results[0]
 
     def _if_statement(self, node: Node) -> Truth:
         clauses = [child for child in node.children if child.kind in ("elif_clause", "else_clause")]
         self._clauses([node, *clauses])
+        self.asked = False
         return None
 
     def _clauses(self, clauses: list[Node]) -> None:
@@ -167,11 +177,13 @@ class Shell:
 
     def _case_statement(self, node: Node) -> Truth:
         subject = concat(self.expander.string(word) for word in words(node.fields("value")))
+        if _matters(node.text) and ";&" in node.text.chars:
+            self.reading.unresolved(node.origin, "mxtune does not follow a case that falls through to the next")
         arms: list[_Arm] = []
         for item in (child for child in node.parts if child.kind == "case_item"):
             patterns = item.fields("value")
             truth = conditions.either(
-                [conditions.matches(subject, self.expander.string(word)) for word in words(patterns)]
+                [conditions.matches(subject, self.expander.pattern(word)) for word in words(patterns)]
             )
             if truth is not False:
                 arms.append(functools.partial(self.run_all, item.parts[len(patterns) :]))
@@ -184,14 +196,22 @@ class Shell:
 
     def _for_statement(self, node: Node) -> Truth:
         values = [field for word in words(node.fields("value")) for field in self.expander.fields(word)]
-        if not node.fields("value") or any(re.search(r"[*?]|\{.*(,|\.\.).*\}", value.chars) for value in values):
+        if not node.fields("value") or any(re.search("[*?]", value.chars) for value in values):
             values = [self.reading.hole(node.origin, "the loop's values are known only at run time")]
+        since = len(self.scope.departures)
         for value in values:
             for variable in node.fields("variable"):
                 self.scope.assign(variable.text.chars, {"0": value}, node.origin)
-            if not self._body(node):
+            if not (self._body(node) if value.known else self._one_turn_or_more(node)):
                 break
+        self.scope.rejoin(since, "break", "continue")
         return None
+
+    def _one_turn_or_more(self, loop: Node) -> bool:
+        """What a second turn would change depends on the count of turns, and so becomes a hole."""
+        if goes_on := self._body(loop):
+            self.fork(loop.origin, (lambda: self._body(loop), lambda: None))
+        return goes_on
 
     def _body(self, loop: Node) -> bool:
         """One turn of a loop. False if it breaks."""
@@ -204,12 +224,16 @@ class Shell:
         return True
 
     def _while_statement(self, node: Node) -> Truth:
-        """A loop of unknown length is followed for one turn, or none."""
+        """A loop with a condition is followed for one turn, or none."""
         for counter in node.fields("initializer"):
             self.builtins.forget(counter.text.partition("=")[0].strip(), node.origin)
         truth = self.run_all([child for child in node.fields("condition") if child.raw.is_named])
-        always = truth and node.text.chars.startswith(("while true", "while :"))
-        self.choose(always or None, node.origin, lambda: self._body(node))
+        since = len(self.scope.departures)
+        if truth and node.text.chars.startswith(("while true", "while :")):
+            self.choose(True, node.origin, lambda: self._one_turn_or_more(node))
+        else:
+            self.choose(None, node.origin, lambda: self._body(node))
+        self.scope.rejoin(since, "break", "continue")
         return None
 
     _c_style_for_statement = _while_statement
@@ -270,8 +294,10 @@ class Shell:
         return True
 
     def _unset_command(self, node: Node) -> Truth:
-        for word in words(node.parts):
-            self.scope.unset(self.expander.string(word).chars)
+        names = [self.expander.string(word) for word in words(node.parts)]
+        if not any(name.chars == "-f" for name in names):
+            for name in names:
+                self.scope.unset(name)
         return True
 
     def _command(self, node: Node) -> Truth:
@@ -287,12 +313,15 @@ class Shell:
 
     def call(self, argv: list[Text]) -> Truth:
         name = argv[0].chars
+        self.asked = name in _TESTS
         if name in self.functions:
-            self.calling.append(self.functions[name])
+            self.calling.append(body := self.functions[name])
             try:
-                return self.builtins.function(argv, lambda: self.run_all(self.calling[-1:]))
+                truth = self.builtins.function(argv, lambda: self.run_all([body]))
             finally:
                 self.calling.pop()
+            self.asked |= bool(re.search(r"\breturn 1\b", body.text.chars))  # a function that can say no
+            return truth
         if self.builtins.has(argv):
             return self.builtins.run(argv, self.stdin)
         output = self.scope.get("PWD") if name == "pwd" else printed(argv, self.stdin)

@@ -24,6 +24,9 @@ _ANSI = re.compile(r"\$'((?:\\.|[^'\\])*)'?", re.S)
 _CLOSERS = {"(": ")", "{": "}", '"': '"'}
 _ESCAPABLE = {"double": '$`"\\', "heredoc": "$`\\"}
 _LONGEST_MATCHED = 2000
+_BRACES = re.compile(r"[^\\'\"$`{]*\{[^\s\\'\"$`{}]*(,|\.\.)[^\s{}]*\}")
+_IN_QUOTES = re.compile(r"""'[^']*'|"[^"]*"|\\.""")
+_SIDE_EFFECT = re.compile(r"\b([A-Za-z_]\w*)\s*(?:(?:<<|>>|[-+*/%|&^])?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
 
 
 class Piece(NamedTuple):
@@ -81,16 +84,30 @@ class Expander:
 
     def fields(self, word: Text) -> list[Text]:
         """The arguments that a word becomes."""
+        if _BRACES.match(word.chars):
+            return [self.reading.hole(word.at(), "mxtune does not follow a list in braces")]
+        separators = self._separators()
+        runs = f"[{re.escape(separators)}]+|[^{re.escape(separators)}]+" if separators else "(?s).+"
         words: list[list[Text]] = [[]]
         for piece in self.pieces(word, "none"):
             if piece.starts_word:
                 words.append([])
-            for part in piece.text.find_all(r"[ \t\n]+|[^ \t\n]+") if piece.splits else [piece.text]:
-                if piece.splits and part.chars[0] in " \t\n":
+            for part in piece.text.find_all(runs) if piece.splits else [piece.text]:
+                if piece.splits and part.chars[0] in separators:
                     words.append([])
                 else:
                     words[-1].append(part)
         return [concat(parts) for parts in words if parts]
+
+    def pattern(self, word: Text) -> Text:
+        """A word of ``[[`` or ``case``. Quotes are lost here, so a wildcard that they make plain text is a hole."""
+        if any(re.search(r"[*?[]", re.sub(r"\$\{[^}]*\}", "", text)) for text in _IN_QUOTES.findall(word.chars)):
+            return self.reading.hole(word.at(), "mxtune does not follow a wildcard in quotes")
+        return self.string(word)
+
+    def _separators(self) -> str:
+        ifs = self.variables.get("IFS", {}).get("0")
+        return ifs.chars if ifs is not None and ifs.known else " \t\n"
 
     def pieces(self, word: Text, quoting: Quoting) -> list[Piece]:
         pieces: list[Piece] = []
@@ -149,9 +166,13 @@ class Expander:
 
         if (number := calculate(operands[0].chars, variable)) is not None:
             return Text.made(str(number), origin)
-        if not (everything := concat(operands)).known:
-            return everything.first_hole()
-        return self.reading.hole(origin, "the arithmetic is not plain, or is an error")
+        if (everything := concat(operands)).known:
+            unknown = self.reading.hole(origin, "the arithmetic is not plain, or is an error")
+        else:
+            unknown = everything.first_hole()
+        for names in _SIDE_EFFECT.findall(operands[0].chars):
+            self.variables["".join(names)] = {"0": unknown}
+        return unknown
 
     def _elements(self, name: str, subscript: Text | None, origin: int) -> list[Text] | None:
         """None for a variable from outside."""
@@ -175,8 +196,12 @@ class Expander:
         if subscript is None:
             return Text.made("0", 0)
         key = self.string(subscript)
-        is_list = bool(value) and all(index.isdigit() for index in value)
-        return self.arithmetic(key, subscript.at()) if is_list else key
+        if not (value and all(index.isdecimal() for index in value)):  # an associative array, or a new one
+            return key
+        index = self.arithmetic(key, subscript.at())
+        if index.chars.startswith("-"):
+            return Text.made(str(max(int(each[:18]) for each in value) + 1 + int(index.chars)), subscript.at())
+        return index
 
     def _parameter(self, body: Text, origin: int, quoting: Quoting) -> list[Piece]:
         match = _BRACED.match(body.chars)
@@ -196,8 +221,7 @@ class Expander:
             elements = [self._edited(element, operator, operand) for element in elements]
         if "@" in (name, subscript):
             return [Piece(text, quoting == "none", index > 0) for index, text in enumerate(elements or ())]
-        glue = self.variables.get("IFS", {}).get("0", Text.made(" ", 0)).chars[:1]
-        return [Piece(concat(elements or (), glue), quoting == "none")]
+        return [Piece(concat(elements or (), self._separators()[:1]), quoting == "none")]
 
     def _about(self, prefix: str, name: str, subscript: str | None, elements: list[Text], origin: int) -> list[Text]:
         """``${!list[@]}``, ``${#list[@]}`` and ``${#name}``."""
@@ -229,11 +253,11 @@ class Expander:
     def _edited(self, value: Text, operator: str, operand: Text) -> Text:
         """``${name#pattern}``, ``${name/pattern/new}`` and their kin."""
         cut = re.search(r"(?<!\\)/", operand.chars) if operator[0] == "/" else None
-        pattern = self.string(operand[: cut.start()] if cut else operand)
+        pattern = self.pattern(operand[: cut.start()] if cut else operand)
         new = self.string(operand[cut.end() :]) if cut else Text()
         if not (value + pattern).known:
             return (value + pattern).first_hole()
-        if operator in ("^^", "," * 2) and value.chars.isascii():
+        if operator in ("^^", ",,") and value.chars.isascii():
             return Text(value.chars.upper() if operator == "^^" else value.chars.lower(), value.origins)
         glob = pattern.chars.replace("[[:space:]]", "[ \t\n\r]")
         if operator[0] == "/" and not re.search(r"\*|\(|^[#%]|\[:", glob):
