@@ -127,6 +127,8 @@ def test_premap_that_does_not_fit_shows_the_sum_and_a_size_that_does(check, file
     [finding] = check(GOOD | files, *options)["findings"]
     assert (finding["rule"], finding["severity"]) == ("premap-memory", "problem")
     assert total in finding["message"]
+    assert ("fewer processes" in finding["message"]) == ("--processes" in options)
+    assert ("reserve less" in finding["message"]) == ("--reserved" in options)
     assert (
         check(GOOD | files, *options, "--flags", f"--{PREMAP.name}={finding['flags'][PREMAP.name]}")["status"] == "ok"
     )
@@ -179,6 +181,16 @@ def test_a_cluster_merges_findings_and_names_the_odd_hosts(tmp_path):
     assert [finding.rule for finding in in_brief(findings)] == ["odd-host", "odd-host", "host-settings"]
     for pair in ([hosts[0], hosts[2]], [hosts[2], hosts[0]]):
         assert diagnose_hosts(pair, premap=None).findings[0].where == "w2"
+
+
+@pytest.mark.parametrize(("seen", "odd"), [({"sys/class/net/eth0/operstate": "up"}, ["w2"]), ({}, [])])
+def test_a_pod_without_its_data_nics_is_odd_unless_they_are_hidden(tmp_path, seen, odd):
+    hosts = [snapshot(tmp_path / name, nic("eth0") | nic("eth1")) for name in ("w0", "w1")]
+    virtual = {name.replace("class", "devices/virtual"): value for name, value in seen.items()}
+    root = write_tree(tmp_path / "w2", {"proc/net/dev": "eth0: 1 2", "sys/class/net/lo/mtu": 1, **virtual})
+    (root / "sys/class/net/eth0").symlink_to("../../devices/virtual/net/eth0")
+    findings = diagnose_hosts([*hosts, snapshot(root, {})], premap=None).findings
+    assert [finding.where for finding in findings if finding.severity == "problem"] == odd
 
 
 def config(tcp_rmem="4096\t41943040\t314572800", state="up"):

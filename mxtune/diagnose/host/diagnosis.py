@@ -76,13 +76,18 @@ def _check_premap(budget: MemoryBudget, premap: int | None) -> Iterator[Finding]
     if premap is None or budget.fits(premap):
         return
     room = (budget.largest_premap() or 0) * 9 // 10  # the job itself needs memory too
-    size = 1 << room.bit_length() >> 1
-    fix = f"Lower it to {format_size(size)}, or run" if size else "Nothing is left for it: reserve less, or run"
+    size = 1 << room.bit_length() >> 1  # the power of two at or below it
+    fixes = {
+        f"lower it to {format_size(size)}": size,
+        "reserve less": budget.reserved,
+        "run fewer processes on a host": budget.processes > 1,
+    }
+    fix = ", or ".join(text for text, helps in fixes.items() if helps) or "give the job more memory"
     yield Finding(
         rule="premap-memory",
         severity="problem",
         where=PREMAP.name,
-        message=f"Premap does not fit: {budget.explain(premap)}. {fix} fewer processes on a host.",
+        message=f"Premap does not fit: {budget.explain(premap)}; {fix}.",
         evidence=_budget_json(budget, premap),
         flags={PREMAP.name: size} if size else {},
     )

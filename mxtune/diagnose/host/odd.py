@@ -45,7 +45,7 @@ def _traits(host: Snapshot, typical_ram: int) -> dict[str, int | str]:
     nics = host.working_nics.values()
     ram = typical_ram if host.ram and abs(host.ram - typical_ram) < typical_ram / 50 else host.ram
     traits: dict[str, int | str | None] = {
-        _NICS: len(nics) if any(nic.physical for nic in host.nics.values()) else None,
+        _NICS: len(nics) if any(nic.state for nic in host.nics.values()) else None,  # no state: /sys is hidden
         _SPEED: sum(nic.speed or 0 for nic in nics) if nics and all(nic.speed for nic in nics) else None,
         "MTU": " and ".join(sorted({str(nic.mtu) for nic in nics if nic.mtu})) or None,
         "RAM": format_size(ram) if ram else None,

@@ -14,7 +14,7 @@ GENERAL_ADVICE = "General AI-server advice, untested on TPU VMs."
 
 _Bound = Literal["equal", "at least", "at most"]
 _GOOGLE_TCP_RMEM = "4096 41943040 314572800"
-_TPUS_THAT_WANT_HUGE_PAGES = ("v5e", "v6e", "TPU7x")
+_TPUS_THAT_WANT_HUGE_PAGES = ("v5e", "v6e", "TPU7x")  # those on which JAX warns; it counts v5p as older than v5e
 _BUFFERS = "A socket buffer must exceed bandwidth x round trip, or it caps the flow."
 
 
