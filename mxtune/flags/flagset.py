@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from mxtune.flags.table import Flag
+from mxtune.flags.values import KINDS
 
 FlagValue = bool | int | float | str
 
@@ -55,6 +56,11 @@ class FlagSet(Mapping[str, FlagValue]):
     def text(self, name: str) -> str:
         """A value as libtpu is given it."""
         return self._texts[name]
+
+    def switch(self, name: str) -> bool | None:
+        """A boolean flag, in any spelling that libtpu takes. None if it is not set, or is not a boolean."""
+        truth = KINDS["bool"].read(self._texts.get(name, ""))
+        return None if truth is None else truth == "true"
 
     def merged(self, changes: Mapping[str, FlagValue]) -> "FlagSet":
         """These flags with `changes` applied: a changed flag keeps its place, and new ones follow."""

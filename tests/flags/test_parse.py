@@ -99,6 +99,11 @@ def test_near_misses(slip, meant):
     assert near_miss(slip) == meant
 
 
+def test_a_switch_is_read_in_any_spelling():
+    flags = FlagSet({"a": True, "b": "Y", "c": 0, "d": "No", "e": "auto", "f": 2})
+    assert [flags.switch(name) for name in "abcdefg"] == [True, True, False, False, None, None, None]
+
+
 def test_read_flags_takes_any_blank_and_writes_decimal():
     assert str(read_flags(filled("\n\t--megascale_chunk_size  0x400000\\\r\n@B\n"), "here")) == filled("@A @B")
 
