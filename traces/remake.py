@@ -1,24 +1,21 @@
-"""Remakes the sample profiles beside this file: python traces/remake.py"""
+"""Remakes the sample profiles beside this file, or those named: python -m traces.remake [NAME...]"""
 
 import gzip
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
-from mxtune.engines.base import Request, Setup
 from mxtune.engines.emulated import EmulatedEngine
 from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.engines.simulated.profile import Scene, write_profiles
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
-from mxtune.jobs import Cluster
-from mxtune.launchers.base import Reservation
-from mxtune.launchers.local import LocalLauncher
 from mxtune.profiles.xplane.schema import XSpace
-from mxtune.results import Failure
 from mxtune.units import GiB, MiB
 from mxtune.workload import Case
+from tests.engines.rig import local_cluster, make_request, make_setup, measured, with_fault
 
 HERE = Path(__file__).parent
 SMALL_JOB = (
@@ -29,19 +26,28 @@ LARGE_JOB = (
     Case(name="gradients", op="all_reduce", bytes=GiB, calls=3, in_flight=3, dtype="bf16"),
     Case(name="weights", op="all_gather", bytes=16 * MiB, dtype="bf16"),
 )
+ONE_CALL = (Case(name="gradients", op="all_reduce", bytes=MiB),)
+
+# No flag makes a host late or a start cold, so each worker runs one of these first.
+SECOND_HOST_IS_LATE = """
+import time
+from mxtune.worker.emulated_backend import EmulatedBackend
+step = EmulatedBackend.step
+EmulatedBackend.step = lambda self, number: time.sleep(0.1 * (rank == 1)) or step(self, number)
+"""
+PROFILE_FROM_THE_FIRST_CALL = """
+from mxtune.worker.timing import TimingLoop
+def time_nothing(self):
+    self._call_seconds = dict.fromkeys(self._tasks, 0.01)
+    return {task.name: {"first_call": 1, "warmup": 0, "settled": True, "samples": [1]} for task in self._tasks}
+TimingLoop.time_cases = time_nothing
+"""
 
 
-def emulate(flags: dict, scratch: Path) -> None:
-    launcher = LocalLauncher(Reservation(name="samples", slices=2, hosts_per_slice=1, state=scratch))
-    try:
-        cluster = Cluster(hosts=launcher.hold(), run=launcher.run, local=True)
-        engine = EmulatedEngine(Setup(cases=SMALL_JOB, slices=2), BenchmarkSettings(samples=3), EmulatedSettings())
-        engine.check(cluster, [FlagSet(flags)], scratch / "check")
-        outcome = engine.measure(cluster, Request(number=0, name="sample", flags=FlagSet(flags), folder=scratch))
-    finally:
-        launcher.release()
-    if isinstance(outcome, Failure):
-        raise SystemExit(outcome.message)
+def emulate(flags: dict, scratch: Path, cases: tuple = SMALL_JOB, steps: int = 3, prelude: str = "") -> None:
+    engine = EmulatedEngine(make_setup(*cases), BenchmarkSettings(samples=3, profile_steps=steps), EmulatedSettings())
+    with local_cluster(scratch) as cluster:
+        measured(engine.measure(with_fault(cluster, prelude), make_request(scratch, profile=True, **flags)))
 
 
 def simulate(flags: dict, scratch: Path, straggler: int | None = None) -> None:
@@ -62,15 +68,17 @@ def anonymous(profile: Path, host: str) -> bytes:
 SAMPLES = {
     "emulated-healthy": lambda scratch: emulate({}, scratch),
     "emulated-zero-copy-off": lambda scratch: emulate({"megascale_grpc_use_event_engine_allocator": False}, scratch),
+    "emulated-straggler": lambda scratch: emulate({}, scratch, ONE_CALL, 5, SECOND_HOST_IS_LATE),
+    "emulated-cold-start": lambda scratch: emulate({}, scratch, ONE_CALL, 5, PROFILE_FROM_THE_FIRST_CALL),
     "simulated-premap-starved": lambda scratch: simulate({PREMAP.name: 16 * GiB}, scratch),
     "simulated-straggler": lambda scratch: simulate({PREMAP.name: 48 * GiB}, scratch, straggler=1),
 }
 
 
 def main() -> None:
-    for name, make in SAMPLES.items():
+    for name in sys.argv[1:] or SAMPLES:
         with tempfile.TemporaryDirectory() as scratch:
-            make(Path(scratch))
+            SAMPLES[name](Path(scratch))
             shutil.rmtree(HERE / name, ignore_errors=True)
             (HERE / name).mkdir()
             for index, profile in enumerate(sorted(Path(scratch).rglob("*.xplane.pb"))):

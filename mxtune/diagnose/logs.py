@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mxtune.diagnose.premap import advise_premap
 from mxtune.findings import Diagnosis, Finding
+from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import CHUNK_SIZE, FLAGS, PIECE_LIMIT, PREMAP, SHARD_SIZE, VARIABLE
 from mxtune.hosts.budget import MemoryBudget
@@ -27,16 +28,10 @@ def diagnose_logs(logs: Sequence[HostLog], budget: MemoryBudget) -> Diagnosis:
     """Conclusive if some host's log shows a start of libtpu, and all of them could be read."""
     hosts = [log for log in logs if log.starts or log.rejected]
     started = any(start.flags is not None or start.pool is not None for log in hosts for start in log.starts)
-    findings = (
-        *_rejected(hosts),
-        *_too_large(hosts),
-        *_exhausted(hosts, budget),
-        *_ignored(hosts),
-        *_flags_differ(hosts),
-        *_blind_spots(logs),
-    )
+    findings = [*_rejected(hosts), *_too_large(hosts), *_exhausted(hosts, budget), *_ignored(hosts)]
+    findings += [*_flags_differ(hosts), *_blind_spots(logs, shows_libtpu=started or bool(findings))]
     return Diagnosis(
-        findings=findings,
+        findings=tuple(findings),
         conclusive=started and not any(log.damage for log in logs),
         details={"flags": dict(_usual_flags(hosts)), "hosts": [_host_json(log) for log in hosts]},
     )
@@ -52,6 +47,10 @@ def premap_evidence(logs: Sequence[HostLog]) -> PremapEvidence:
         peak=max((start.peak for start in starts if start.peak), default=None),
         need=_need(worst) or None,
     )
+
+
+def _shows_pool(start: Start) -> bool:
+    return start.pool is not None or start.flags is not None
 
 
 def _pool(start: Start) -> int:
@@ -85,12 +84,13 @@ def _rejected(logs: Sequence[HostLog]) -> Iterator[Finding]:
 
 
 def _meant_size(name: str, message: str) -> dict[str, int]:
-    """The bytes that a rejected value such as ``8MB`` stands for."""
+    """The bytes that a rejected value such as ``8MB`` stands for, unless libtpu would fail on those too."""
     value = message.removeprefix("Illegal value '").rpartition("' specified")[0]
     try:
-        return {name: parse_size(value.strip("'\""))} if name in FLAGS else {}
+        meant = {name: parse_size(value.strip("'\""))} if name in FLAGS else {}
     except ValueError:
         return {}
+    return {} if any(each.severity == "problem" for each in check_values(FlagSet(meant))) else meant
 
 
 def _too_large(logs: Sequence[HostLog]) -> Iterator[Finding]:
@@ -123,15 +123,16 @@ def _exhausted(logs: Sequence[HostLog], budget: MemoryBudget) -> Iterator[Findin
                 short[not last.exhausted and (last.pool or 0) >= _need(start)].append((log.name, start))
     for cured, shortages in sorted(short.items()):
         hosts = list(dict.fromkeys(name for name, _ in shortages))
-        worst = max((start for _, start in shortages), key=_need)
+        worst = max((start for _, start in shortages), key=lambda start: (_shows_pool(start), _need(start)))
         pool, need = _pool(worst), _need(worst)
         advice, flags = _premap_advice(worst, budget)
+        assumed = "" if _shows_pool(worst) else " (the default; this log does not show its size)"
         sign = f"an allocation of {format_size(worst.failed)} failed" if worst.failed else "libtpu found it almost full"
         yield Finding(
             rule="premap-exhausted",
             severity="note" if cured else "problem",
             where=name_some(hosts),
-            message=f"The premapped pool of {format_size(pool)} ran out: {sign}. "
+            message=f"The premapped pool of {format_size(pool)}{assumed} ran out: {sign}. "
             + ("That was in an earlier start; the last had a larger pool and did not run out." if cured else advice),
             evidence={
                 "pool": pool,
@@ -196,13 +197,13 @@ def _flags_differ(logs: Sequence[HostLog]) -> Iterator[Finding]:
             )
 
 
-def _blind_spots(logs: Sequence[HostLog]) -> Iterator[Finding]:
+def _blind_spots(logs: Sequence[HostLog], shows_libtpu: bool) -> Iterator[Finding]:
     for log in logs:
         for damage in log.damage:
             yield Finding(rule="log-unreadable", severity="note", where=log.name, message=f"Not read in full: {damage}")
     starts = [start for log in logs for start in log.starts]
     where = name_some([log.name for log in logs])
-    if not starts and not any(log.rejected for log in logs):
+    if not shows_libtpu:
         yield Finding(
             rule="not-libtpu",
             severity="note",

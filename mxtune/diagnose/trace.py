@@ -5,18 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mxtune.diagnose.host import diagnose_profiled_hosts
-from mxtune.diagnose.host_profiled import profiled_snapshot
+from mxtune.diagnose.host import diagnose_profiled_hosts, profiled_snapshot
 from mxtune.diagnose.trace_rules import coverage
 from mxtune.diagnose.trace_rules.cold_start import cold_start
 from mxtune.diagnose.trace_rules.dcn_hidden import dcn_hidden
 from mxtune.diagnose.trace_rules.dma_delay import dma_delay
 from mxtune.diagnose.trace_rules.job import Job
 from mxtune.diagnose.trace_rules.large_transfer import large_transfer
-from mxtune.diagnose.trace_rules.memory_copy import blames_premap, copies, memory_copy
+from mxtune.diagnose.trace_rules.memory_copy import memory_copy
 from mxtune.diagnose.trace_rules.permutes import sharding_slip, unpipelined_permute
 from mxtune.diagnose.trace_rules.premap_remap import premap_remap
-from mxtune.diagnose.trace_rules.premap_size import remaps, shortfall
+from mxtune.diagnose.trace_rules.premap_size import shortfall, starved
 from mxtune.diagnose.trace_rules.reduction_latency import reduction_latency
 from mxtune.diagnose.trace_rules.straggler import straggler
 from mxtune.findings import Diagnosis
@@ -55,14 +54,12 @@ def profiled_budget(profiles: Sequence[HostProfile], ram: int | None = None, res
     )
 
 
-def premap_evidence(profiles: Sequence[HostProfile], flags: FlagSet | None = None) -> PremapEvidence:
-    """With the launch's `flags`, `need` includes the pool; without, it is only what lay outside it."""
-    known = flags or FlagSet()
-    starved = [host for host in profiles if remaps(host) or (copies(host) and blames_premap(host, known))]
-    if not starved:
+def premap_evidence(profiles: Sequence[HostProfile], flags: FlagSet) -> PremapEvidence:
+    """Of a launch that ran with `flags`. Its need is the pool plus what lay outside it."""
+    if not (hosts := starved(profiles, flags)):
         return PremapEvidence()
-    pool = None if flags is None else flags.size(PREMAP)
-    return PremapEvidence(exhausted=True, pool=pool, need=(pool or 0) + shortfall(starved))
+    pool = flags.size(PREMAP)
+    return PremapEvidence(exhausted=True, pool=pool, need=pool + shortfall(hosts))
 
 
 def _host_json(host: HostProfile) -> dict[str, Any]:

@@ -111,6 +111,7 @@ class ReadCache:
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.profile", bool(version)
 
     def _make_room(self, needed: int) -> None:
+        """Nothing is dropped for a file larger than the cap, since that one will not be kept."""
         with self._lock:
             entries = []
             for path in self.folder.glob("*.profile*"):
@@ -120,9 +121,10 @@ class ReadCache:
                         entries.append((status.st_mtime_ns, status.st_size, path))
                     elif path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         path.unlink()
-            total = needed + sum(size for _, size, _ in entries)
-            for _, size, path in sorted(entries):
-                if total > self._size and size <= self._size and path not in self._in_use and needed <= self._size:
+            kept = [entry for entry in entries if entry[1] <= self._size or entry[2] not in self._in_use]
+            total = sum(size for _, size, _ in kept) + (needed if needed <= self._size else 0)
+            for _, size, path in sorted(kept):
+                if total > self._size and path not in self._in_use:
                     with suppress(OSError):
                         path.unlink()
                     total -= size

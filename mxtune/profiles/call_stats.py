@@ -64,7 +64,7 @@ def _calls_per_step(step_numbers: Ints, steps: int, devices: int) -> float:
 
 
 def collective_stats(
-    calls: Calls, actions: Actions, steps: Steps, dtypes: Mapping[tuple[str, int], str | None]
+    calls: Calls, actions: Actions, steps: Steps, dtypes: Mapping[tuple[str, int], str]
 ) -> list[CollectiveStats]:
     """The `MOST_COLLECTIVES` that take the most time, costliest first."""
     if not len(calls.kinds):

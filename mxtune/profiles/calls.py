@@ -7,16 +7,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mxtune.profiles.events import Kind, Trace
+from mxtune.profiles.hlo.transfers import (
+    RENDEZVOUS,
+    SLICE_STRIDE,
+    Transfer,
+    op_name,
+    read_target,
+    read_transfer,
+    transfer_type,
+)
 from mxtune.profiles.intervals import Floats, Ints, latest_before, reduce_by
-from mxtune.workload import COLLECTIVES, DTYPE_BYTES
 
-DEVICES_PER_SLICE = 100_000  # a device's number is this times its slice, counted from 1, plus its place there
 ACTIONS = ("DeviceToHost", "NetworkSend", "NetworkReceive", "Compute", "HostToDevice")
-READ, SEND, RECEIVE, COMPUTE, WRITE = range(5)
+READ, SEND, RECEIVE = range(3)  # indices into ACTIONS
 
-_OPS = {collective.transfer_type: name for name, collective in COLLECTIVES.items()}
 _MOST_SLICES = 100_000
-_SHAPE = re.compile(r" = \(*([a-z]+(\d*)\w*)\[([\d,]{0,100})\]")
 
 
 def _ints() -> Ints:
@@ -52,20 +57,6 @@ class Actions:
     pieces: Floats  # for each call, not each action: how many its buffers' names show
 
 
-@dataclass(frozen=True)
-class DeviceSend:
-    """A TPU op that starts a DCN collective."""
-
-    op: str
-    bytes: int
-    dtype: str | None
-    slices: int
-
-
-def _op(transfer_type: str) -> str:
-    return _OPS.get(transfer_type.upper(), transfer_type.lower()[:40])
-
-
 def _calls(
     trace: Trace, rows: Ints, ops: Ints, op_names: list[str], sizes: Floats, devices: Ints, ends: Floats
 ) -> Calls:
@@ -89,22 +80,22 @@ def plane_calls(trace: Trace) -> Calls:
     sizes = trace.numbers("input_size", rows)
     known = (types > 0) & (sizes >= 0)
     rows = rows[known]
-    op_names = sorted({_op(name) for name in type_names})
-    ops = np.array([op_names.index(_op(name)) for name in type_names])[types[known]]
+    op_names = sorted({op_name(name) for name in type_names})
+    ops = np.array([op_names.index(op_name(name)) for name in type_names])[types[known]]
     devices = np.nan_to_num(trace.from_names(rows, lambda name: int(name.split("_")[1]))).astype(np.int64)
     return _calls(trace, rows, ops, op_names, sizes[known], devices, trace.ends[rows])
 
 
 def _devices(text: str) -> list[int]:
     numbers = map(int, re.findall(r"\d{1,18}", text))
-    return [number for number in numbers if number < _MOST_SLICES * DEVICES_PER_SLICE]
+    return [number for number in numbers if number < _MOST_SLICES * SLICE_STRIDE]
 
 
 def _peer_slices(trace: Trace, rows: Ints) -> list[Floats]:
     """The lowest and the highest slice that each action sends to or receives from."""
     sources = trace.numbers("transfer_source", rows)
     bounds = trace.parsed("transfer_destinations", rows, lambda x: min(_devices(x)), lambda x: max(_devices(x)))
-    slices = (np.floor(np.fmax(sources, each) / DEVICES_PER_SLICE) for each in bounds)
+    slices = (np.floor(np.fmax(sources, each) / SLICE_STRIDE) for each in bounds)
     return [np.where(each < _MOST_SLICES, each, np.nan) for each in slices]
 
 
@@ -140,7 +131,7 @@ def plane_actions(trace: Trace, calls: Calls) -> tuple[Actions, int, bool | None
     seconds = np.maximum(trace.numbers("action_duration_ns", rows), 0) * 1e-9
     starts = np.where(np.isnan(seconds), trace.starts[rows], ends - seconds)  # the END event itself starts later
     owners = _owners(trace, calls, rows, ends)
-    own_slices = np.append(calls.devices // DEVICES_PER_SLICE, -1)[owners]
+    own_slices = np.append(calls.devices // SLICE_STRIDE, -1)[owners]
     lowest, highest = _peer_slices(trace, rows)
     transfers = (types == SEND) | (types == RECEIVE)
     at_home = (lowest == own_slices) & (highest == own_slices)
@@ -159,37 +150,28 @@ def plane_actions(trace: Trace, calls: Calls) -> tuple[Actions, int, bool | None
     return actions, int(np.fmax.reduce(highest, initial=0)), crosses
 
 
-def _attribute(text: str, name: str) -> str:
-    match = re.search(rf'{name}=(?:"([^"]*)"|(\{{[\d{{}}, ]*\}}|[\w.]+))', text)
-    return (match[1] or match[2] or "") if match else ""
+def device_sends(trace: Trace) -> tuple[dict[int, Transfer], int]:
+    """The TPU ops that start a DCN collective, by index of name, and the highest slice that they name."""
+    sends, highest_slice = {}, 0
+    for index, op in trace.ops.items():
+        if transfer_type(op) and (target := read_target(op)).group != 1 and (transfer := read_transfer(op)):
+            sends[index], highest_slice = transfer, max([highest_slice, *target.slices])
+    return sends, min(highest_slice, _MOST_SLICES)
 
 
-def device_sends(trace: Trace) -> dict[int, DeviceSend]:
-    """By index of name."""
-    sends = {}
-    for index, text in trace.op_texts().items():
-        transfer_type, shape = _attribute(text, "_xla_megascale_transfer_type"), _SHAPE.search(text)
-        if transfer_type and shape and re.match(r"%?send[.\d]* ", text):
-            bits = int(shape[2][:3] or 8) * math.prod(int(each) for each in shape[3].split(",") if each)
-            group, times, _ = (target := _attribute(text, "_xla_megascale_target")).partition("x")
-            slices = max(_devices(group if times else target), default=0) // (1 if times else DEVICES_PER_SLICE)
-            dtype = shape[1] if shape[1] in DTYPE_BYTES else None
-            sends[index] = DeviceSend(_op(transfer_type), min(bits // 8, 2**62), dtype, min(slices, _MOST_SLICES))
-    return sends
+def device_calls(trace: Trace, sends: dict[int, Transfer]) -> Calls:
+    """A call runs from a ``send`` to the end of the ``recv-done`` that shares its rendezvous.
 
-
-def device_calls(trace: Trace, sends: dict[int, DeviceSend]) -> Calls:
-    """A call runs from a ``send`` to the end of the ``recv-done`` that shares its rendezvous."""
+    A ``recv-done`` may name only its channel, which is that of a ``recv`` that names the rendezvous.
+    """
     rows = trace.rows(Kind.OP)
-    texts = trace.op_texts()
-    named = {index: _attribute(text, "_xla_host_transfer_rendezvous") for index, text in texts.items()}
-    by_channel = {_attribute(texts[index], "channel_id"): name for index, name in named.items() if name}
+    by_channel = {op.attribute("channel_id"): name for op in trace.ops.values() if (name := op.attribute(RENDEZVOUS))}
     numbers: dict[str, int] = {}
     meetings, is_done = np.zeros(len(trace.name_texts), np.int64), np.zeros(len(trace.name_texts), bool)
-    for index, text in texts.items():
-        channel = _attribute(text, "channel_id")
-        meetings[index] = numbers.setdefault(named[index] or by_channel.get(channel, channel), len(numbers))
-        is_done[index] = text.lstrip("%").startswith("recv-done")
+    for index, op in trace.ops.items():
+        channel = op.attribute("channel_id")
+        meetings[index] = numbers.setdefault(op.attribute(RENDEZVOUS) or by_channel.get(channel, channel), len(numbers))
+        is_done[index] = op.opcode == "recv-done"
     begun, done = rows[np.isin(trace.names[rows], list(sends))], rows[is_done[trace.names[rows]]]
     pairs = latest_before(
         meetings[trace.names[done]], trace.ends[done], meetings[trace.names[begun]], trace.starts[begun]

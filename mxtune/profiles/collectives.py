@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from mxtune.errors import InputError
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile, Pipeline
 from mxtune.profiles.shape import JobShape
-from mxtune.units import format_size
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
 _Record = TypeVar("_Record", CollectiveStats, Pipeline)
@@ -60,7 +59,7 @@ def observed_pieces(profiles: Sequence[HostProfile], cases: Iterable[Case], slic
 def _case(stats: CollectiveStats) -> Case:
     dtype = stats.dtype or next(name for name in ("f32", "bf16", "u8") if stats.bytes % DTYPE_BYTES[name] == 0)
     calls = float(f"{stats.calls_per_step:.3g}") if stats.calls_per_step % 1 else int(stats.calls_per_step)
-    name = f"{stats.op}_{format_size(stats.bytes).replace(' ', '')}"
+    name = f"{stats.op}_{stats.bytes}"
     return Case(name=name, op=stats.op, bytes=stats.bytes, calls=calls, in_flight=stats.in_flight, dtype=dtype)
 
 
@@ -88,6 +87,8 @@ def _notes(profiles: Sequence[HostProfile], merged: list[CollectiveStats], usabl
         notes.append("The profile does not show the slice count; set slices if it is not 2.")
     elif all(each.op == "permute" for each in usable):
         notes.append("Permutes name only a host's neighbours, so the job may have more slices.")
+    if len({profile.slice for profile in profiles if profile.slice}) < (slice_count(profiles) or 2):
+        notes.append("Not every host was profiled; set hosts_per_slice if a slice has more.")
     return list(dict.fromkeys(notes))
 
 
@@ -97,8 +98,6 @@ def job_shape(profiles: Sequence[HostProfile]) -> JobShape:
     if not usable:
         raise InputError(f"{profiles[0].path} {_why_no_collectives(profiles)}")
     cases = list(map(_case, usable))
-    names = Counter(case.name for case in cases)
-    cases = [replace(case, name=f"{case.op}_{case.bytes}") if names[case.name] > 1 else case for case in cases]
     named = {(case.op, case.bytes): case.name for case in cases}
     moments = max((profile.moments for profile in profiles), key=len)
     per_slice = Counter(profile.slice for profile in profiles if profile.slice)

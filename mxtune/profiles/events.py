@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxtune.profiles.hlo.syntax import Instruction, parse_instruction
 from mxtune.profiles.intervals import Floats, Ints
 
 EPOCH_SECONDS = 1e8  # a later time counts from 1970, and an earlier one from the start of the profile
@@ -17,21 +19,23 @@ _TEXTS_AT_ONCE = 16_384
 
 
 class Kind(IntEnum):
+    """What an event is to the rules. `_NAMES` and `LINE_KINDS` tell most of them."""
+
     NONE = 0
-    MAP = 1
+    MAP = 1  # the host pins a buffer
     COPY = 2
-    SEND = 3
+    SEND = 3  # the transport sends one message
     RECEIVE = 4
-    ACTIVATE = 5
-    CONFIG = 6
-    FLOW = 7
-    CALL = 8
-    ACTION = 9
-    OP = 10
-    HOST_STEP = 11
+    ACTIVATE = 5  # the host's own event for a CALL
+    CONFIG = 6  # gRPC's record of the host's settings
+    FLOW = 7  # and of one TCP flow's counters
+    CALL = 8  # one collective on one device, on the Megascale plane
+    ACTION = 9  # one DMA, send, receive or reduction of a CALL
+    OP = 10  # a TPU's send, recv, send-done or recv-done
+    HOST_STEP = 11  # any host event with a step number
     DEVICE_STEP = 12
-    MODULE = 13
-    CPU_CALL = 14
+    MODULE = 13  # one run of a compiled program
+    CPU_CALL = 14  # the runtime starts a collective on a CPU
 
 
 _NAMES = re.compile(
@@ -89,9 +93,11 @@ class Trace:
     def rows(self, *kinds: Kind) -> Ints:
         return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
 
-    def op_texts(self) -> dict[int, str]:
-        """The lines of HLO of the TPU's sends and receives, by index of name."""
-        return {index: text for index, text in enumerate(self.name_texts) if text and kind_of(text) == Kind.OP}
+    @cached_property
+    def ops(self) -> dict[int, Instruction]:
+        """The TPU's sends and receives, which are named by their lines of HLO, by index of name."""
+        texts = ((index, text) for index, text in enumerate(self.name_texts) if text and kind_of(text) == Kind.OP)
+        return {index: op for index, text in texts if (op := parse_instruction(text))}
 
     def _stat(self, name: str, rows: Ints) -> tuple[Floats, Ints]:
         numbers, codes = np.full(len(rows), np.nan), np.full(len(rows), -1)
@@ -121,7 +127,7 @@ class Trace:
         """A stat as numbers, once for each way to parse its texts. NaN where it is absent or makes no sense."""
         numbers, codes = self._stat(name, rows)
         labels, texts = self._labels(codes)
-        values = (np.array([to_number(text, parse) for text in texts]) for parse in parsers)
+        values = (np.array([_to_number(text, parse) for text in texts]) for parse in parsers)
         return [np.where(labels > 0, each[labels], numbers) for each in values]
 
     def numbers(self, name: str, rows: Ints, parse: Callable[[str], float] = float) -> Floats:
@@ -131,11 +137,11 @@ class Trace:
         """A number read from each row's name."""
         values = np.full(len(self.name_texts), np.nan)
         for index in np.flatnonzero(np.bincount(self.names[rows])).tolist():
-            values[index] = to_number(self.name_texts[index], parse)
+            values[index] = _to_number(self.name_texts[index], parse)
         return values.take(self.names[rows])
 
 
-def to_number(text: str, parse: Callable[[str], float] = float) -> float:
+def _to_number(text: str, parse: Callable[[str], float] = float) -> float:
     try:
         number = float(parse(text))
     except (ValueError, OverflowError):

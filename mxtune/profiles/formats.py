@@ -30,6 +30,7 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]]|[\[{]\s*$)')
 _TRACE_JSON = re.compile(r'\s*(\{.*"traceEvents"\s*:|\[\s*\{.*"ph"\s*:)', re.DOTALL)
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _FIRST_PLANE = re.compile(rb"\n%b(\x08%b)?\x12[\x01-\x7f](/host:|/device:|Task Environment)" % (_VARINT, _VARINT))
+_XSPACE_TAGS = b"\x0a\x12\x1a\x22"  # of its four fields
 _CHUNK = MiB
 _MAPPED_FROM = 4 * MiB
 
@@ -134,7 +135,7 @@ def _refusal(head: bytes) -> Unreadable | None:
         return Unreadable("it is a Git LFS pointer; run git lfs pull")
     if _REPLACEMENT in head[:16] and head.startswith(b"\n"):
         return Unreadable("it was mangled by being saved as UTF-8 text; copy the original again, as binary")
-    if head[0] not in b"\x0a\x12\x1a\x22" or not re.search(rb"[^\t\n\r -~]", head):
+    if head[0] not in _XSPACE_TAGS or not re.search(rb"[^\t\n\r -~]", head):  # or it is plain text
         return Unreadable("it is not a profile; name an .xplane.pb or a trace JSON, gzipped or not")
     return None
 
@@ -148,7 +149,7 @@ def _content(file: IO[bytes]) -> tuple[bool, bytes, Iterator[bytes]]:
     chunks = _unpacked(file) if packed else _chunks(file)
     head = next(chunks, b"")
     if packed and not head:
-        next(chunks, None)
+        next(chunks, None)  # raises if the stream is cut short, and not just empty
     return packed, head, itertools.chain([head], chunks)
 
 

@@ -106,8 +106,8 @@ class StepTable:
 class HostProfile:
     """One host. With `error`, its file could not be read, and only `name`, `path` and `remarks` hold."""
 
-    name: str
-    path: str
+    name: str = ""
+    path: str = ""
     error: str | None = None
     remarks: tuple[str, ...] = ()  # on how this file was chosen
     truncated: str | None = None

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from mxtune.errors import InputError
+from mxtune.naming import counted, name_some
 from mxtune.profiles import limits
 from mxtune.profiles.cache import describe, file_system
 from mxtune.profiles.formats import HEAD_BYTES, looks_like_profile
@@ -20,7 +20,7 @@ from mxtune.profiles.formats import HEAD_BYTES, looks_like_profile
 _PROFILE_NAME = re.compile(r"(\.xplane\.(pb|riegeli)|trace\.json)(\.gz)?$", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(\.(xplane|trace|pb|json|riegeli|gz))+$", re.IGNORECASE)
 _RUN_TIME = re.compile(r"\d{4}(_\d\d){5}")
-_LAUNCH = re.compile(r"/launches/\d+/")
+_LAUNCH = re.compile(r".*/launches/\d+/")
 _EXPORT = "perfetto_trace"  # the events of a host that has files of its own
 _SAME_CAPTURE_SECONDS = 120  # each host may name the folder by its own clock
 _MOST_REMOTE_PEEKS = 100
@@ -83,18 +83,13 @@ def _remote_files(url: str) -> list[str] | None:
         if not paths and not system.exists(root):
             raise FileNotFoundError(url)
         found = [path for path in paths if _PROFILE_NAME.search(path)] or [
-            path for path in paths[:_MOST_REMOTE_PEEKS] if looks_like_profile(_remote_head(system, path))
+            path for path in paths[:_MOST_REMOTE_PEEKS] if looks_like_profile(system.cat_file(path, 0, HEAD_BYTES))
         ]
     except Exception as error:  # each file system raises errors of its own
         raise InputError(f"cannot list {url}: {describe(error)}; check the address and your access") from None
     outer = url.partition("::")[2]  # of a chain, such as an archive in a bucket
     scheme = url.partition("://")[0]
     return [path if is_web else f"{scheme}://{path}{'::' * bool(outer)}{outer}" for path in found]
-
-
-def _remote_head(system: Any, path: str) -> bytes:
-    head: bytes = system.cat_file(path, 0, HEAD_BYTES)
-    return head
 
 
 def _run_time(folder: str) -> float | None:
@@ -104,33 +99,52 @@ def _run_time(folder: str) -> float | None:
     return None
 
 
+def _first_launch(folders: list[str]) -> list[str]:
+    """Where all lie in a sweep's launches, those of the first, which is its baseline; or else all."""
+    launches = {folder: match[0] for folder in folders if (match := _LAUNCH.match(f"{folder}/"))}
+    if len(launches) < len(folders):
+        return folders
+    first = min(launches.values(), key=_natural)
+    return [folder for folder in folders if launches[folder] == first]
+
+
+def _identity(path: str) -> tuple[str, str]:
+    """What two captures of one host share. Hosts with one name, such as ``localhost``, differ by where they write."""
+    folder, host = _folder(path), _host(path)
+    if _run_time(folder):
+        return posixpath.dirname(folder), host
+    return folder if host in ("trace", _EXPORT) else "", host
+
+
 def _one_capture(root: str, files: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Of several captures under a folder, the newest; of a sweep's launches, the first, which is its baseline."""
+    """The files of the newest capture under a folder, and a remark if there are others.
+
+    One capture may fill several folders: those that are dated alike, and hold different hosts.
+    """
     folders: dict[str, list[str]] = defaultdict(list)
     for path in files:
         folders[_folder(path)].append(path)
     for folder, paths in folders.items():
         folders[folder] = [path for path in paths if _host(path) != _EXPORT] or paths
-    is_sweep = all(_LAUNCH.search(f"{folder}/") for folder in folders)
-    order = sorted(folders, key=lambda each: (0 if is_sweep else _run_time(each) or 0, _natural(each)))
-    first, *others = order if is_sweep else order[::-1]
-    chosen, hosts, skipped = list(folders[first]), set(map(_host, folders[first])), 0
+    candidates = _first_launch(list(folders))
+    newest, *others = sorted(candidates, key=lambda each: (_run_time(each) or 0, _natural(each)), reverse=True)
+    chosen, hosts = [newest], set(map(_identity, folders[newest]))
     for folder in others:
-        times = _run_time(first), _run_time(folder)
+        times = _run_time(newest), _run_time(folder)
         apart = abs(times[0] - times[1]) > _SAME_CAPTURE_SECONDS if times[0] and times[1] else False
-        if is_sweep or apart or not hosts.isdisjoint(map(_host, folders[folder])):
-            skipped += 1
-        else:
-            chosen += folders[folder]
-            hosts.update(map(_host, folders[folder]))
-    if not skipped:
-        return chosen, ()
-    which = "the first launch" if is_sweep else "the newest" if _run_time(first) else "the last by name"
-    where = posixpath.dirname(folders[first][0]) or "."
-    others_text = f"{skipped} other folder{'s' * (skipped > 1)} of profiles"
-    return chosen, (
-        f"Read {where}, {which}, and passed over {others_text} under {root}. Name a folder to read that one.",
+        if not apart and hosts.isdisjoint(map(_identity, folders[folder])):
+            chosen.append(folder)
+            hosts.update(map(_identity, folders[folder]))
+    files = [path for folder in chosen for path in folders[folder]]
+    if len(chosen) == len(folders):
+        return files, ()
+    which = "the newest" if _run_time(newest) else "the last by name"
+    remark = (
+        f"Read {posixpath.dirname(files[0]) or '.'}, {'the first launch' if len(candidates) < len(folders) else which},"
+        f" and passed over {counted(len(folders) - len(chosen), 'other folder')} of profiles under {root}."
+        " Name a folder to read that one."
     )
+    return files, (remark,)
 
 
 def _expand(path: str) -> tuple[list[str], tuple[str, ...]]:
@@ -165,6 +179,11 @@ def _with_distinct_names(sources: list[Source]) -> list[Source]:
     return [renamed(source) if counts[source.name] > 1 else source for source in sources]
 
 
+def _matches(source: Source, patterns: Sequence[str]) -> bool:
+    names = source.name, _host(source.files[0])
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
 def locate(paths: Sequence[str | Path], hosts: Sequence[str] = ()) -> list[Source]:
     """Each host once, by name. `hosts` are shell patterns; with none, all are taken."""
     found: dict[tuple[str, str], Source] = {}
@@ -178,10 +197,12 @@ def locate(paths: Sequence[str | Path], hosts: Sequence[str] = ()) -> list[Sourc
                 found[key] = replace(source, files=tuple(sorted((*source.files, path), key=_preference)))
     named = {folder for folder, host in found if host != _EXPORT}
     sources = [source for (folder, host), source in found.items() if host != _EXPORT or folder not in named]
-    chosen = [each for each in sources if not hosts or any(fnmatch.fnmatchcase(each.name, one) for one in hosts)]
+    sources = sorted(_with_distinct_names(sources), key=lambda source: _natural(source.name))
+    if not sources:
+        raise InputError("name a profile")
+    chosen = [source for source in sources if not hosts or _matches(source, hosts)]
     if not chosen:
-        names = ", ".join(sorted({source.name for source in sources})[:4])
         raise InputError(
-            f"no host matches {', '.join(hosts)}; the hosts have names such as {names}" if hosts else "name a profile"
+            f"no host matches {', '.join(hosts)}; the hosts are {name_some(each.name for each in sources)}"
         )
-    return sorted(_with_distinct_names(chosen), key=lambda source: _natural(source.name))
+    return chosen

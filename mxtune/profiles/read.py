@@ -38,11 +38,11 @@ def local_copy(path: str, cache: ReadCache, stop: threading.Event | None = None)
 
 def _read_here(path: str) -> HostProfile:
     try:
-        return summarise(read_trace(path), "", path)
+        return summarise(read_trace(path))
     except Unreadable as error:
-        return HostProfile(name="", path=path, error=str(error))
+        return HostProfile(error=str(error))
     except MemoryError:
-        return HostProfile(name="", path=path, error="there is not enough memory to read it; profile fewer steps")
+        return HostProfile(error="there is not enough memory to read it; profile fewer steps")
 
 
 def serve(path: str) -> None:
@@ -54,7 +54,7 @@ def _read_apart(path: str) -> HostProfile:
     """A plain child, unlike multiprocessing, neither forks our threads nor runs the caller's script again."""
     done = subprocess.run([sys.executable, "-c", _CHILD, path, *sys.path], capture_output=True, check=False)
     if done.returncode:
-        return HostProfile(name="", path=path, error=f"its reader ended with status {done.returncode}; read it alone")
+        return HostProfile(error=f"its reader ended with status {done.returncode}; read it alone")
     profile: HostProfile = pickle.loads(done.stdout)
     return profile
 
@@ -93,7 +93,7 @@ class _Readers:
                 with self._here:
                     return _read_here(local)
         except Unreadable as error:
-            return HostProfile(name="", path=path, error=str(error))
+            return HostProfile(error=str(error))
 
     def read(self, source: Source) -> HostProfile:
         failed: list[HostProfile] = []
@@ -119,7 +119,8 @@ def read_profiles(
     if len(sources) == 1:
         profiles = [readers.read(sources[0])]
     else:
-        with ThreadPoolExecutor(count + _FETCHED_AHEAD * any(is_remote(each.files[0]) for each in sources)) as pool:
+        fetchers = _FETCHED_AHEAD if any(is_remote(each.files[0]) for each in sources) else 0
+        with ThreadPoolExecutor(count + fetchers) as pool:
             try:
                 profiles = list(pool.map(readers.read, sources))
             finally:

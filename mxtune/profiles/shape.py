@@ -8,13 +8,10 @@ from mxtune.workload import Case
 
 @dataclass(frozen=True)
 class JobShape:
-    """One case per distinct collective. `notes` says what the source could not show, one sentence each.
-
-    `together` holds moments of the step, each as how many calls of which cases are in flight, where that is known.
-    """
+    """One case per distinct collective, each under a name of its own."""
 
     slices: int
     cases: tuple[Case, ...]
     hosts_per_slice: int = 1
-    notes: tuple[str, ...] = ()
-    together: tuple[Mapping[str, int], ...] = ()
+    notes: tuple[str, ...] = ()  # what the source could not show, a sentence each
+    together: tuple[Mapping[str, int], ...] = ()  # moments of the step: how many calls of which cases are in flight

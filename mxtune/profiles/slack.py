@@ -11,11 +11,11 @@ from pathlib import Path
 
 from mxtune.profiles.cache import ReadCache
 from mxtune.profiles.formats import xplane_bytes
+from mxtune.profiles.hlo.transfers import op_name
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.read import local_copy
 from mxtune.profiles.xplane.excerpt import write_slack_inputs
-from mxtune.workload import COLLECTIVES
 
 _TIMEOUT = 300
 _CONVERT = """
@@ -50,13 +50,12 @@ class Slack:
 
 def _rows(table_json: str) -> tuple[SlackRow, ...]:
     (table,) = json.loads(table_json)
-    ops = {collective.transfer_type: name for name, collective in COLLECTIVES.items()}
     columns = [column["id"] for column in table["cols"]]
     records = [dict(zip(columns, (cell["v"] for cell in row["c"]), strict=True)) for row in table.get("rows") or ()]
     rows = (
         SlackRow(
             name=record["rendezvous_name"],
-            op=ops.get(record["transfer_type"], record["transfer_type"].lower()),
+            op=op_name(record["transfer_type"]),
             count=int(record["occurrences"]),
             observed_seconds=record["observed_duration"] / 1e3,
             slack_seconds=record["slack_time"] / 1e3 if record["slack_time"] <= record["observed_duration"] else 0.0,

@@ -1,15 +1,13 @@
 """Reduces one file's events to a `HostProfile`."""
 
 import re
-from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mxtune.profiles import host_profile
 from mxtune.profiles.call_stats import collective_stats, moments, sample, timeline
 from mxtune.profiles.calls import (
-    DEVICES_PER_SLICE,
     RECEIVE,
     Actions,
     Calls,
@@ -19,6 +17,7 @@ from mxtune.profiles.calls import (
     plane_calls,
 )
 from mxtune.profiles.events import Kind, Trace
+from mxtune.profiles.hlo.transfers import SLICE_STRIDE
 from mxtune.profiles.host_profile import HostProfile, StepTable, Symptom
 from mxtune.profiles.intervals import Floats, Ints, covered, latest_before, median
 from mxtune.profiles.steps import Steps, find_steps
@@ -47,11 +46,33 @@ def _maps(trace: Trace) -> tuple[Ints, Floats, int]:
 
 
 def _enclosing(trace: Trace, rows: Ints, kind: Kind) -> Ints:
-    """For each row, the event of a kind that holds it on its own thread, or -1."""
+    """For each row, the event of a kind that holds it on its own thread, or -1. Holding its middle is enough."""
     outer, lines = trace.rows(kind), trace.lines.astype(np.int64)
     found = latest_before(lines[rows], trace.starts[rows] + _NESTING_SLACK, lines[outer], trace.starts[outer])
     found = np.append(outer, -1)[found]
     return np.where((found >= 0) & (trace.starts[rows] + trace.ends[rows] <= 2 * trace.ends[found]), found, -1)
+
+
+class _Copies(NamedTuple):
+    """The copies inside a transport event. Tiny ones are left out, and so are the receives that hold only those."""
+
+    rows: Ints
+    in_sends: int
+    receives: int
+    receives_with_copy: int
+
+
+def _copies(trace: Trace) -> _Copies:
+    rows = trace.rows(Kind.COPY)
+    large = ~(trace.numbers("buffer_size", rows) < host_profile.TINY_COPY)  # or of unknown size
+    receives, sends = _enclosing(trace, rows, Kind.RECEIVE), _enclosing(trace, rows, Kind.SEND)
+    with_large, with_any = (len(np.unique(each[each >= 0])) for each in (receives[large], receives))
+    return _Copies(
+        rows=rows[large & ((receives >= 0) | (sends >= 0))],
+        in_sends=int((large & (sends >= 0) & (receives < 0)).sum()),
+        receives=len(trace.rows(Kind.RECEIVE)) - (with_any - with_large),
+        receives_with_copy=with_large,
+    )
 
 
 def _symptom(trace: Trace, steps: Steps, rows: Ints, sizes: Floats) -> Symptom:
@@ -108,59 +129,47 @@ def _measured_on(trace: Trace, calls: Calls) -> Literal["emulation", "simulation
     return "emulation" if on_cpu else None
 
 
-def _with_collectives(profile: HostProfile, trace: Trace) -> tuple[HostProfile, Calls, Actions, Steps]:
-    calls, sends = plane_calls(trace), device_sends(trace)
-    actions, highest_slice, crosses = plane_actions(trace, calls)
-    multislice = bool(sends) or (profile.has_transport_events if crosses is None else crosses)
+def summarise(trace: Trace) -> HostProfile:
+    """The caller fills in `name`, `path` and `remarks`."""
+    _align_clocks(trace)
+    calls, (sends, highest_in_ops) = plane_calls(trace), device_sends(trace)
+    actions, highest_in_actions, crosses = plane_actions(trace, calls)
+    has_transport_events = len(trace.rows(Kind.SEND, Kind.RECEIVE)) > 0
+    multislice = bool(sends) or (has_transport_events if crosses is None else crosses)
     measured_on, devices = _measured_on(trace, calls), np.unique(calls.devices)
-    own_slice = int(devices[0]) // DEVICES_PER_SLICE if len(devices) else 0
-    if sends and not len(devices):
+    own_slice = int(devices[0]) // SLICE_STRIDE if len(devices) else 0
+    if sends and not len(devices):  # there is no Megascale plane, as in a JSON export
         calls = device_calls(trace, sends)
     steps = find_steps(trace, calls)
     dtypes = {(send.op, send.bytes): send.dtype for send in sends.values()}
     collectives = collective_stats(calls, actions, steps, dtypes) if multislice else []
-    profile = replace(
-        profile,
+    (maps, map_sizes, tiny_maps), copies = _maps(trace), _copies(trace)
+    flows = trace.rows(Kind.FLOW)
+    flows = flows[np.argsort(trace.starts[flows], kind="stable")]
+    return HostProfile(
+        truncated=trace.truncated,
         measured_on=measured_on,
+        events=trace.total_events,
         multislice=multislice,
-        has_slack_inputs=multislice and trace.has_hlo and bool(trace.op_texts()),
+        has_transport_events=has_transport_events,
+        has_slack_inputs=multislice and trace.has_hlo and bool(trace.ops),
         slice=own_slice or None,
-        slices=max(highest_slice, own_slice, *(send.slices for send in sends.values())),
+        slices=max(highest_in_actions, highest_in_ops, own_slice),
         devices=len(devices),
+        steps=steps.count,
+        step_source=steps.source if steps.count else None,
+        step_seconds=median(steps.seconds[1:] if steps.count > 1 else steps.seconds),
+        step_table=_step_table(trace, steps, calls, actions, maps, copies.rows),
+        maps=_symptom(trace, steps, maps, map_sizes),
+        tiny_maps=tiny_maps,
+        copies=_symptom(trace, steps, copies.rows, trace.numbers("buffer_size", copies.rows)),
+        receives=copies.receives,
+        receives_with_copy=copies.receives_with_copy,
+        copies_in_sends=copies.in_sends,
         collectives=tuple(collectives),
         collectives_left_out=len(calls.shapes) - len(collectives) if multislice else 0,
         moments=tuple(moments(calls, steps)) if collectives else (),
         timeline=timeline(calls, actions, collectives[0]) if collectives else None,
-    )
-    return profile, calls, actions, steps
-
-
-def summarise(trace: Trace, name: str, path: str) -> HostProfile:
-    _align_clocks(trace)
-    profile = HostProfile(name=name, path=path, has_transport_events=len(trace.rows(Kind.SEND, Kind.RECEIVE)) > 0)
-    profile, calls, actions, steps = _with_collectives(profile, trace)
-    maps, map_sizes, tiny_maps = _maps(trace)
-    copies = trace.rows(Kind.COPY)
-    in_receives, in_sends = _enclosing(trace, copies, Kind.RECEIVE), _enclosing(trace, copies, Kind.SEND)
-    tiny = trace.numbers("buffer_size", copies) < host_profile.TINY_COPY
-    with_copy, with_any_copy = (len(set(each.tolist()) - {-1}) for each in (in_receives[~tiny], in_receives))
-    copies = copies[((in_receives >= 0) | (in_sends >= 0)) & ~tiny]
-    flows = trace.rows(Kind.FLOW)
-    flows = flows[np.argsort(trace.starts[flows], kind="stable")]
-    return replace(
-        profile,
-        truncated=trace.truncated,
-        events=trace.total_events,
-        steps=steps.count,
-        step_source=steps.source if steps.count else None,
-        step_seconds=median(steps.seconds[steps.count > 1 :]),
-        step_table=_step_table(trace, steps, calls, actions, maps, copies),
-        maps=_symptom(trace, steps, maps, map_sizes),
-        tiny_maps=tiny_maps,
-        copies=_symptom(trace, steps, copies, trace.numbers("buffer_size", copies)),
-        receives=len(trace.rows(Kind.RECEIVE)) - (with_any_copy - with_copy),
-        receives_with_copy=with_copy,
-        copies_in_sends=int(((in_sends >= 0) & (in_receives < 0) & ~tiny).sum()),
         configs=tuple(map(trace.all_stats, sample(trace.rows(Kind.CONFIG), 2))),
         flows=tuple(map(trace.all_stats, sorted(sample(flows, host_profile.MOST_FLOW_EVENTS)))),
     )

@@ -55,7 +55,20 @@ def test_samples_show_what_their_names_say(cli, no_xprof, sample, problems):
     assert (done.returncode, done.json["status"]) == ((1, "problems") if problems else (0, "ok"))
     assert done.json["measured_on"] == {"emulated": "emulation", "simulated": "simulation"}[sample.partition("-")[0]]
     first_line = cli("diagnose", "trace", TRACES / sample).stdout.splitlines()[0]
-    assert ("not measured" if "simulated" in sample else "nothing about TPUs") in first_line
+    assert first_line.startswith("Not measured on TPUs")
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ("emulated-healthy", []),
+        ("emulated-straggler", [("straggler", "host-1")]),
+        ("emulated-cold-start", [("cold-start", "all_reduce of 1 MiB")]),
+    ],
+)
+def test_the_rules_on_timings_fire_on_recordings_of_the_runtime(cli, sample, expected):
+    result = cli("diagnose", "trace", TRACES / sample, "--json").json
+    assert (result["status"], [(each["rule"], each["where"]) for each in result["findings"]]) == ("ok", expected)
 
 
 def test_the_json_uses_the_sweep_files_names_and_bytes(cli):

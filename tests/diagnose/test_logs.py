@@ -11,7 +11,7 @@ from mxtune.hosts.budget import MemoryBudget
 from mxtune.profiles.logs import read_logs
 from mxtune.results import PremapEvidence
 from mxtune.units import GiB, MiB
-from tests.profiles.log_samples import start_lines, write_log
+from tests.profiles.logs.samples import start_lines, write_log
 from tests.support import run_mxtune
 
 
@@ -54,6 +54,15 @@ def test_exhaustion_advises_the_pool_plus_the_failed_allocation_of_the_worst_hos
     assert f"try: --{PREMAP.name}=" in cli("diagnose", "log", tmp_path).stdout
 
 
+def test_a_pool_that_is_logged_outranks_one_that_is_assumed(cli, tmp_path):
+    write_log(tmp_path / "tail.log", start_lines(failed=MiB)[-1:])
+    [finding] = cli("diagnose", "log", tmp_path, "--json").json["findings"]
+    assert "16 GiB (the default; this log does not show its size)" in finding["message"]
+    write_log(tmp_path / "whole.log", start_lines(failed=MiB))
+    [finding] = cli("diagnose", "log", tmp_path, "--json").json["findings"]
+    assert (finding["where"], finding["flags"]) == ("tail, whole", {PREMAP.name: 24 * MiB})
+
+
 def test_almost_full_is_exhaustion(diagnose):
     [finding] = diagnose(["Allocator almost full. Allocator Stats. Total: 17179869184 Free: 5 Peak: 0"])["findings"]
     assert finding["flags"] == {PREMAP.name: 24 * GiB}
@@ -91,6 +100,11 @@ def test_rejected_flags(diagnose, line, rule, advice):
     assert finding["flags"] == (advice and {CHUNK_SIZE.name: advice})
 
 
+def test_a_rejected_size_is_not_advised_if_it_would_crash(diagnose):
+    [finding] = diagnose([f"ERROR: Illegal value '0MB' specified for flag '{SHARD_SIZE.name}'"])["findings"]
+    assert (finding["rule"], finding["flags"]) == ("flag-illegal-value", {})
+
+
 @pytest.mark.parametrize(("flag", "value"), [(CHUNK_SIZE, 0), (SHARD_SIZE, GiB)])
 def test_an_oversized_message_names_the_flag_that_let_it_through(diagnose, flag, value):
     line = "CLIENT: Sent message larger than max (270000128 vs. 268435456)"
@@ -113,9 +127,19 @@ def test_the_host_with_other_flags_is_named(cli, tmp_path):
     assert result["flags"][CHUNK_SIZE.name] == 4
 
 
-@pytest.mark.parametrize("lines", [[], ["step 1: loss 2.3"], ["ERROR: Accessing retired flag 'x'"], ["\0\1\2"]])
-def test_what_is_not_a_libtpu_log_is_inconclusive(diagnose, lines):
-    assert diagnose(lines)["status"] == "inconclusive"
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [],
+        ["step 1: loss 2.3"],
+        ["ERROR: Accessing retired flag 'x'"],
+        ["\0\1\2"],
+        ["MegaScale allocator peak usage: 5"],
+    ],
+)
+def test_a_log_with_no_start_of_libtpu_is_inconclusive_and_says_so(diagnose, lines):
+    result = diagnose(lines)
+    assert (result["status"], [each["rule"] for each in result["findings"]]) == ("inconclusive", ["not-libtpu"])
 
 
 def test_one_damaged_file_is_a_finding_and_alone_an_error(cli, tmp_path):

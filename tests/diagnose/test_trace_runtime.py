@@ -4,18 +4,14 @@ import pytest
 
 from mxtune import sharding
 from mxtune.diagnose.trace import diagnose_paths, premap_evidence
-from mxtune.engines.base import Request, Setup
 from mxtune.engines.emulated import EmulatedEngine
 from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, SHARD_SIZE, THRESHOLD
-from mxtune.jobs import Cluster
-from mxtune.launchers.base import Reservation
-from mxtune.launchers.local import LocalLauncher
 from mxtune.profiles.collectives import job_shape, observed_pieces
-from mxtune.results import Measurement
 from mxtune.units import KiB, MiB
 from mxtune.workload import Case
+from tests.engines.rig import local_cluster, make_request, make_setup, measured
 
 pytestmark = pytest.mark.runtime
 
@@ -24,16 +20,11 @@ BY_FLAGS = {"memory-copy", "dma-delay", "reduction-latency", "large-transfer", "
 
 def launch(folder, cases, flags, slices=2):
     """Profiles, and findings by rule, diagnosed as by a user who does not give the flags."""
-    launcher = LocalLauncher(Reservation(name="trace", slices=slices, hosts_per_slice=1, state=folder))
-    try:
-        cluster = Cluster(hosts=launcher.hold(), run=launcher.run, local=True)
-        engine = EmulatedEngine(
-            Setup(cases=cases, slices=slices), BenchmarkSettings(samples=1, warmup=0), EmulatedSettings()
-        )
-        outcome = engine.measure(cluster, Request(number=0, name="trace", flags=flags, folder=folder))
-    finally:
-        launcher.release()
-    assert isinstance(outcome, Measurement), outcome
+    engine = EmulatedEngine(
+        make_setup(*cases, slices=slices), BenchmarkSettings(samples=1, warmup=0), EmulatedSettings()
+    )
+    with local_cluster(folder, slices) as cluster:
+        measured(engine.measure(cluster, make_request(folder, profile=True, **flags)))
     profiles, diagnosis = diagnose_paths([folder], flags=FlagSet())
     assert observed_pieces(profiles, cases, slices) == {
         case.name: sharding.pieces(case, flags, slices) for case in cases

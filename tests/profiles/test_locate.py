@@ -67,12 +67,33 @@ def test_of_several_runs_the_newest_is_read_with_hosts_whose_clocks_differ(tmp_p
     assert "the newest, and passed over 2 other folders" in read_profiles([tmp_path])[0].remarks[0]
 
 
+@pytest.mark.parametrize(("file", "host"), [(f"{RUN}/localhost.xplane.pb", "localhost"), ("trace.json.gz", "trace")])
+def test_hosts_whose_files_share_a_name_are_told_apart_by_folder(tmp_path, file, host):
+    write(tmp_path, f"w0/{file}", f"w1/{file}")
+    assert found(tmp_path) == [(f"w0/{host}", 3), (f"w1/{host}", 3)]
+    assert found(tmp_path, hosts=["w1/*"]) == [(f"w1/{host}", 3)]
+
+
+def test_of_undated_captures_of_one_host_the_last_is_read(tmp_path):
+    write(tmp_path, "step-90/a.xplane.pb")
+    write(tmp_path, "step-100/a.xplane.pb", steps=4)
+    assert found(tmp_path) == [("a", 4)]
+
+
 def test_of_a_sweep_the_first_launch_is_read(tmp_path):
     for launch, steps in (("0001", 3), ("0002", 4), ("0010", 5)):
         write(tmp_path, f"launches/{launch}/plugins/profile/run/a.xplane.pb", steps=steps)
     assert found(tmp_path) == [("a", 3)]
     assert "the first launch" in read_profiles([tmp_path])[0].remarks[0]
     assert found(tmp_path / "launches/0002", tmp_path / "launches/0010") == [("0002/a", 4), ("0010/a", 5)]
+
+
+def test_a_launchs_hosts_may_each_name_their_own_folder(tmp_path):
+    for launch in ("0001", "0002"):
+        profiles = tmp_path / f"launches/{launch}/plugins/profile"
+        write(profiles, "2026_03_01_11_00_00/a.xplane.pb", "2026_03_01_11_00_01/b.xplane.pb", steps=2 + int(launch))
+    assert found(tmp_path) == [("a", 3), ("b", 3)]
+    assert [(each.name, each.remarks) for each in read_profiles([profiles])] == [("a", ()), ("b", ())]
 
 
 def test_hosts_are_chosen_by_pattern(tmp_path):

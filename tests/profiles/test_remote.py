@@ -76,6 +76,12 @@ def test_files_larger_than_the_cache_are_read_and_not_kept(cli, bucket, folder):
     assert not list(folder.iterdir())
 
 
+def test_a_smaller_cap_drops_files_that_are_now_too_large(bucket, folder):
+    read_profiles([bucket])
+    read_profiles([bucket], hosts=["a"], cache=ReadCache(size=len(DATA) // 2))
+    assert not list(folder.iterdir())
+
+
 def test_the_bandwidth_cap_holds_for_all_hosts_together(bucket):
     began = time.monotonic()
     read_profiles([bucket], cache=ReadCache(rate=8 * 3 * len(DATA) * 2))

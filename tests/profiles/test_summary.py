@@ -106,11 +106,14 @@ def test_the_shape_counts_per_device_and_per_step(read):
         ("all_reduce", 32 * MiB, 1, 1, "f32"),
         ("permute", 1001, 0.2, 1, "u8"),
     ]
-    assert {"reduce_scatter_1MiB": 3} in shape.together
+    assert {f"reduce_scatter_{MiB}": 3} in shape.together
     assert any("ragged_all_to_all" in note for note in shape.notes)
+    assert any("hosts_per_slice" in note for note in shape.notes)  # the third slice has no profile
 
 
-@pytest.mark.parametrize(("target", "slices"), [("{1,2,3}x{0:3}", 3), ("{{100000,400001}}", 4)])
+@pytest.mark.parametrize(
+    ("target", "slices"), [("{1,2,3}x{0:3}", 3), ("{{100000,400001}}", 4), ("{1,2}x{0:3},{3,4}x{0:3}", 4)]
+)
 def test_a_json_export_gives_its_collectives_from_the_device_ops(read, target, slices):
     profile = job(marks="XLA Modules", each_step=lambda p, _, start: device_ops(p, start + 1, 2, target=target))
     hosts = read(profile, name="trace.json.gz")
@@ -118,8 +121,17 @@ def test_a_json_export_gives_its_collectives_from_the_device_ops(read, target, s
     shape = job_shape(hosts)
     assert (shape.slices, shape.cases) == (
         slices,
-        (Case(name="all_reduce_8KiB", op="all_reduce", bytes=8192, dtype="bf16"),),
+        (Case(name="all_reduce_8192", op="all_reduce", bytes=8192, dtype="bf16"),),
     )
+
+
+def test_a_device_op_is_read_as_its_hlo_is(read):
+    def job_of(**op):
+        return job(marks="XLA Modules", slices=1, each_step=lambda p, _, start: device_ops(p, start + 1, 2, **op))
+
+    (combined,) = read(job_of(shape="(f32[8]{0}, bf16[100]{0})"), name="trace.json")
+    assert [(each.bytes, each.dtype) for each in combined.collectives] == [(232, "bf16")]
+    assert not read(job_of(target="{1}x{0:3}"))[0].multislice
 
 
 def test_no_shape_comes_from_a_profile_without_collectives(read):

@@ -13,7 +13,7 @@ from mxtune.sweep.init import draft_sweep
 from mxtune.sweep.schema import ENGINES
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
-from tests.profiles.hlo_samples import done, loop, program, send, transfer
+from tests.profiles.hlo.samples import done, loop, program, send, transfer
 from tests.support import run_mxtune
 
 KINDS = st.tuples(st.sampled_from(list(COLLECTIVES)), st.integers(1, 1 << 28), st.sampled_from(["f32", "bf16"]))

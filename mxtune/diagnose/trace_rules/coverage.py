@@ -33,9 +33,8 @@ def _gaps(host: HostProfile) -> Iterator[tuple[str, str]]:
             " Profile with host_tracer_level at 2.",
         )
     if host.steps < 2:
-        seen = f" It has {host.maps.count} maps and {host.copies.count} copies." * bool(
-            host.maps.count + host.copies.count
-        )
+        maps, copies = host.maps.count, host.copies.count
+        seen = f" It has {maps} maps and {copies} copies." if maps or copies else ""
         yield (
             "no-steps",
             f"The profile shows {'one step only' if host.steps else 'no steps'}, so steady state cannot be told from"

@@ -2,28 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 
-from mxtune.diagnose.trace_rules.job import Job, in_groups, recurs, where
-from mxtune.diagnose.trace_rules.premap_size import ZERO_COPY_FLAGS, copies_every_message, premap_advice, remaps
+from mxtune.diagnose.trace_rules.job import Job, in_groups, where
+from mxtune.diagnose.trace_rules.premap_size import (
+    ZERO_COPY_FLAGS,
+    blames_premap,
+    copies,
+    premap_advice,
+    starved,
+    turned_off,
+)
 from mxtune.findings import Finding
-from mxtune.flags.flagset import FlagSet
-from mxtune.profiles.host_profile import HostProfile
-
-_OFF = ("false", "f", "no", "n", "0")
-
-
-def copies(host: HostProfile) -> bool:
-    return host.multislice and recurs(host.copies, host)
-
-
-def turned_off(flags: FlagSet) -> list[str]:
-    return [name for name in ZERO_COPY_FLAGS if name in flags and flags.text(name).lower() in _OFF]
-
-
-def blames_premap(host: HostProfile, flags: FlagSet) -> bool:
-    """Flags that are known settle it. On a CPU a full pool causes no copy in the transport."""
-    if turned_off(flags) or host.measured_on == "emulation":
-        return False
-    return bool(flags) or not copies_every_message(host)
 
 
 def _zero_copy_advice(job: Job) -> tuple[str, Mapping[str, bool]]:
@@ -37,13 +25,12 @@ def _zero_copy_advice(job: Job) -> tuple[str, Mapping[str, bool]]:
 
 def memory_copy(job: Job) -> Iterator[Finding]:
     copying = [host for host in job.hosts if copies(host)]
-    starved = [host for host in job.hosts if remaps(host) or (copies(host) and blames_premap(host, job.flags))]
     for hosts in in_groups(job, copying):
         worst = max(hosts, key=lambda host: host.copies.seconds_per_step)
         seen, sizes = worst.copies, dict[str, int]()
         flags: Mapping[str, bool | int]
         if full_pool := blames_premap(worst, job.flags):
-            advice, sizes, flags = premap_advice(job, starved)
+            advice, sizes, flags = premap_advice(job, starved(job.hosts, job.flags))
             advice = f"Buffers that find no room in the pool are copied. {advice}"
         else:
             advice, flags = _zero_copy_advice(job)

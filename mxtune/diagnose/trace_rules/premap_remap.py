@@ -9,11 +9,11 @@ from mxtune.units import format_size
 
 
 def premap_remap(job: Job) -> Iterator[Finding]:
-    starved = [host for host in job.hosts if remaps(host)]
-    for hosts in in_groups(job, starved):
+    remapping = [host for host in job.hosts if remaps(host)]
+    for hosts in in_groups(job, remapping):
         worst = max(hosts, key=lambda host: host.maps.seconds_per_step)
         maps = worst.maps
-        advice, sizes, flags = premap_advice(job, starved)
+        advice, sizes, flags = premap_advice(job, remapping)
         yield Finding(
             rule="premap-remap",
             severity="problem",

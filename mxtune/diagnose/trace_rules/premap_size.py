@@ -1,23 +1,46 @@
-"""How much premap a profile's symptoms ask for."""
+"""Whether a profile's maps and copies mean that premap is too small, and how much they ask for."""
 
 from collections.abc import Sequence
 
 from mxtune.diagnose.premap import advise_premap
 from mxtune.diagnose.trace_rules.job import Job, recurs
+from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.units import format_size
 
 ZERO_COPY_FLAGS = ("megascale_grpc_use_event_engine_allocator", "megascale_grpc_use_chaotic_good")
+_FALSE = ("false", "f", "no", "n", "0")  # as Abseil's flags read them
 
 
 def remaps(host: HostProfile) -> bool:
     return host.multislice and recurs(host.maps, host)
 
 
-def copies_every_message(host: HostProfile) -> bool:
-    """The mark of zero-copy receive being off: a copy in each receive, none in a send, and no sign of a full pool."""
-    return host.receives_with_copy >= 0.9 * host.receives > 0 and not host.copies_in_sends and not remaps(host)
+def copies(host: HostProfile) -> bool:
+    return host.multislice and recurs(host.copies, host)
+
+
+def turned_off(flags: FlagSet) -> list[str]:
+    """Those of `ZERO_COPY_FLAGS` that are set to false."""
+    return [name for name in ZERO_COPY_FLAGS if name in flags and flags.text(name).lower() in _FALSE]
+
+
+def blames_premap(host: HostProfile, flags: FlagSet) -> bool:
+    """Whether a host's copies come from a full pool, and not from zero-copy receive being off.
+
+    On a CPU a full pool causes no copy in the transport. Flags that are known settle it. Failing those, the mark of
+    zero-copy being off is a copy in nearly each receive, none in a send, and no other sign of a full pool.
+    """
+    if turned_off(flags) or host.measured_on == "emulation":
+        return False
+    in_each_receive = host.receives_with_copy >= 0.9 * host.receives > 0
+    return bool(flags) or not in_each_receive or host.copies_in_sends > 0 or remaps(host)
+
+
+def starved(hosts: Sequence[HostProfile], flags: FlagSet) -> list[HostProfile]:
+    """The hosts whose pool is too small."""
+    return [host for host in hosts if remaps(host) or (copies(host) and blames_premap(host, flags))]
 
 
 def shortfall(hosts: Sequence[HostProfile]) -> int:

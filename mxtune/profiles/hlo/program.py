@@ -8,11 +8,11 @@ from pathlib import Path
 from mxtune.errors import InputError
 from mxtune.profiles.hlo.loops import Scalars, Value
 from mxtune.profiles.hlo.syntax import Instruction, Module, parse_modules
-from mxtune.profiles.hlo.transfers import Transfer, read_target, read_transfer, transfer_type
+from mxtune.profiles.hlo.transfers import RENDEZVOUS, Transfer, read_target, read_transfer, transfer_type
 from mxtune.profiles.shape import JobShape
 from mxtune.profiles.text import READ_ERRORS, read_blocks
 from mxtune.units import format_size
-from mxtune.workload import Case
+from mxtune.workload import COLLECTIVES, Case
 
 _WAY_OUT = "save jax.jit(step).lower(...).compile().as_text(), compiled for two or more TPU slices"
 _PROGRAM = re.compile(r"^\s*(HloModule |ENTRY |module( @\S+)?( attributes)? \{|func\.func )", re.MULTILINE)
@@ -48,8 +48,10 @@ def read_hlo(path: Path) -> JobShape:
     name, shape = max(shapes.items(), key=lambda item: sum(case.bytes * case.calls for case in item[1].cases))
     if shape.slices < 2:
         raise InputError(f"{path} does not say which slices its transfers join; {_WAY_OUT}")
-    chosen = (f"Of {len(shapes)} programs with DCN transfers, {name} sends the most and was taken.",)
-    return replace(shape, notes=shape.notes + chosen * (len(shapes) > 1))
+    if len(shapes) == 1:
+        return shape
+    chosen = f"Of {len(shapes)} programs with DCN transfers, {name} sends the most and was taken."
+    return replace(shape, notes=(*shape.notes, chosen))
 
 
 @dataclass
@@ -64,9 +66,9 @@ class _Traffic:
         return sum(transfer.bytes * count for transfer, count in self.calls.items())
 
     def times(self, count: int) -> "_Traffic":
-        return _Traffic(
-            +Counter({each: calls * count for each, calls in self.calls.items()}), self.moments * bool(count)
-        )
+        if not count:
+            return _Traffic()
+        return _Traffic(Counter({each: calls * count for each, calls in self.calls.items()}), list(self.moments))
 
 
 class _Program:
@@ -118,10 +120,11 @@ class _Program:
         traffic, ends = _Traffic(), _ends(instructions)
         flying: dict[str, Counter[Transfer]] = {}
         in_flight: Counter[Transfer] = Counter()
-        rising = False
+        rising = False  # a transfer has begun since the last one ended, so the next end closes a busiest moment
         for each in instructions:
             if ends.get(each.name) in flying:
-                traffic.moments += [in_flight.copy()] * rising
+                if rising:
+                    traffic.moments.append(in_flight.copy())
                 in_flight -= flying.pop(ends[each.name])
                 rising = False
             elif (inner := self._traffic_of(each, tuple(map(values.get, each.operands)))).calls:
@@ -132,7 +135,9 @@ class _Program:
                     rising = True
                 else:
                     traffic.moments += [moment + in_flight for moment in inner.moments]
-        distinct = {frozenset(moment.items()): moment for moment in traffic.moments + [in_flight] * rising}
+        if rising:
+            traffic.moments.append(in_flight)
+        distinct = {frozenset(moment.items()): moment for moment in traffic.moments}
         traffic.moments = sorted(distinct.values(), key=Counter.total, reverse=True)[:_MOST_MOMENTS]
         self._walked[computation, arguments] = traffic
         return traffic
@@ -152,7 +157,8 @@ class _Program:
         target = read_target(send)
         if target.group == 1:
             return _Traffic()
-        if not (transfer := read_transfer(send)):
+        transfer = read_transfer(send)
+        if not transfer or transfer.op not in COLLECTIVES:
             self._note(f"A transfer of type {transfer_type(send)} is empty or no known collective, and was left out.")
             return _Traffic()
         self._slices |= target.slices
@@ -201,9 +207,9 @@ def _ends(instructions: list[Instruction]) -> dict[str, str]:
     unanswered: dict[str, list[str]] = {}
     for each in instructions:
         if transfer_type(each):
-            unanswered.setdefault(each.attribute("_xla_host_transfer_rendezvous"), []).append(each.name)
+            unanswered.setdefault(each.attribute(RENDEZVOUS), []).append(each.name)
     for each in instructions:
-        if each.opcode == "recv" and (sends := unanswered.get(each.attribute("_xla_host_transfer_rendezvous"))):
+        if each.opcode == "recv" and (sends := unanswered.get(each.attribute(RENDEZVOUS))):
             began[each.name] = sends.pop(0)
         elif each.opcode.endswith("-start"):
             began[each.name] = each.name

@@ -77,6 +77,11 @@ def parse_modules(blocks: Iterable[str]) -> list[Module]:
     return [module for module in modules if module.name or module.computations]
 
 
+def parse_instruction(line: str) -> Instruction | None:
+    """One line on its own, as a profile names a TPU's op."""
+    return _instruction(match) if (match := _INSTRUCTION.match(line)) else None
+
+
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
     carried: list[str] = []
     size = line_size = 0

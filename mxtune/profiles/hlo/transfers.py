@@ -1,4 +1,4 @@
-"""One DCN transfer in compiled HLO: a host ``send`` that carries MegaScale's attributes."""
+"""One DCN transfer, in compiled HLO or among a profile's ops: a host ``send`` with MegaScale's attributes."""
 
 import math
 import re
@@ -7,9 +7,11 @@ from typing import NamedTuple
 from mxtune.profiles.hlo.syntax import Instruction
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES
 
+SLICE_STRIDE = 100_000  # a device's id is this times its slice, counted from 1, plus its place there
+RENDEZVOUS = "_xla_host_transfer_rendezvous"  # the attribute that a send shares with its recv
+
 _OPS = {collective.transfer_type: name for name, collective in COLLECTIVES.items()}
-_SLICE_STRIDE = 100_000  # a device's id is this times its slice, plus its place there
-_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,<= ]*)\]")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d{1,3})\w*)\[([\d,<= ]{0,200})\]")
 _TARGET = re.compile(r'_xla_megascale_target=\\?"?([\d\s{},:x>-]*)')
 
 
@@ -27,23 +29,28 @@ class Target(NamedTuple):
     group: int
 
 
+def op_name(transfer_type: str) -> str:
+    """The sweep file's name for MegaScale's. A type that sweeps lack keeps its own, in lower case."""
+    return _OPS.get(transfer_type.upper(), transfer_type.lower()[:40])
+
+
 def transfer_type(send: Instruction) -> str:
     return send.attribute("_xla_megascale_transfer_type") if send.opcode == "send" else ""
 
 
 def read_transfer(send: Instruction) -> Transfer | None:
-    """None for a kind of transfer that is no collective. A type that a sweep lacks becomes one of like width."""
+    """None if it moves no bytes. An element type that a sweep lacks becomes one of like width."""
     arrays = _ARRAY.findall(send.shape)
     sizes = [
         math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8
         for _, bits, dims in arrays[:-1] or arrays  # the last is the send's own context
     ]
-    if transfer_type(send) not in _OPS or not sum(sizes):
+    if not sum(sizes):
         return None
     dtype, bits, _ = arrays[sizes.index(max(sizes))]
     if dtype not in DTYPE_BYTES:
         dtype = "u8" if int(bits or 8) <= 8 else "f16" if bits == "16" else "f32"
-    return Transfer(_OPS[transfer_type(send)], sum(sizes), dtype)
+    return Transfer(op_name(transfer_type(send)), min(sum(sizes), 2**62), dtype)
 
 
 def read_target(send: Instruction) -> Target:
@@ -54,8 +61,8 @@ def read_target(send: Instruction) -> Target:
         devices = {device for _, listed in products for device in _numbers(listed)}
     else:
         ids = [[int(each) for each in re.findall(r"\d{1,12}", group)] for group in text.split("}")]
-        groups = [{each // _SLICE_STRIDE for each in group} for group in ids]
-        devices = {each % _SLICE_STRIDE for group in ids for each in group}
+        groups = [{each // SLICE_STRIDE for each in group} for group in ids]
+        devices = {each % SLICE_STRIDE for group in ids for each in group}
     return Target(frozenset().union(*groups), max(devices, default=0) + 1, max(map(len, groups)))
 
 

@@ -70,7 +70,7 @@ class _Source:
             if clue.kind == "argument":
                 recent[origin].clear()
             elif clue.kind in _FLOODS:
-                at = recent[origin].setdefault((clue.kind, clue.time[:12]), len(clues))
+                at = recent[origin].setdefault((clue.kind, clue.time[: len("mmdd hh:mm:s")]), len(clues))
                 if at < len(clues):
                     clues[at] = max(clues[at], clue, key=lambda each: [int(value or 0) for value in each.values])
                     continue

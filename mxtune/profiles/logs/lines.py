@@ -20,19 +20,24 @@ _TIME = re.compile(
     r"|(?<![\w.-])(?:\d+\.\d{3,}|1\d{9}|1\d{12})(?![.\d])"
 )
 _NOT_A_HOST = re.compile(r"(?i:std(?:out|err)|debug|default|info|notice|warn(?:ing)?|error|critical|fatal)|[IWEFP]")
-_KUBECTL = re.compile(r"\[pod/([^/\]]+)")
+_POD = re.compile(r"\[(?:pod/|resource\.labels\.pod_?[nN]ame: )([^/\]]+)")
+_OTHER_LABEL = re.compile(r"\[resource\.labels\.[^\]]*\]")  # Cloud Logging's console shows these before a line
+_NUMBERED = re.compile(r"[A-Za-z]+ \d+\b(?:,? [A-Za-z]+ \d+\b)*")  # such as "slice 0 worker 1"
 _RAY = re.compile(r"\(.*?\bpid=(\d+)(?:, ip=([^,)]+))?.*?\)")
 _RANK = re.compile(r"\s*(?:\[\d+,(\d+)\]<|\[?(\d+)\]?:)")
 
 _ENTRY_START = re.compile(r'[\s,\[\]]*(?=\{\s*")')
 _NEXT_ENTRY = re.compile(r"\n {0,4}\{")
-_TEXT_KEYS = ("textPayload", "jsonPayload.message", "message", "log")
+_TEXT_KEYS = ("textPayload", "jsonPayload.message", "message", "MESSAGE", "msg", "log")
 _HOST_KEYS = (
     "resource.labels.pod_name",
     "kubernetes.pod_name",
     "labels.compute.googleapis.com/resource_name",
     "resource.labels.node_id",
     "resource.labels.instance_id",
+    "_HOSTNAME",
+    "hostname",
+    "host",
 )
 
 
@@ -67,19 +72,21 @@ def lines_with(needles: Sequence[str], blocks: Iterable[str]) -> Iterator[Line]:
 
 def host_in(prefix: str) -> str:
     """The host that the start of a line names, as kubectl, Ray, srun, mpirun, pdsh or syslog write it; or ``""``."""
-    if match := _KUBECTL.search(prefix):
+    if match := _POD.search(prefix):
         return match[1]
     if match := _RAY.search(prefix):
         return match[2] or f"pid {match[1]}"
-    prefix = _TIME.sub(" ", prefix)
+    prefix = _TIME.sub(" ", _OTHER_LABEL.sub(" ", prefix))
     if match := _RANK.match(prefix):
         return f"task {int(match[1] or match[2])}"
-    words = (word for word in re.findall(r"\w[\w.@/=-]*", prefix) if not _NOT_A_HOST.fullmatch(word))
-    first, second = next(words, ""), next(words, "")
-    return f"{first} {second}" if first.isalpha() and second.isdigit() and f"{first} {second}" in prefix else first
+    for word in re.finditer(r"\w[\w.@/=-]*", prefix):
+        if not _NOT_A_HOST.fullmatch(word[0]):
+            return (_NUMBERED.match(prefix, word.start()) or word)[0]
+    return ""
 
 
 def _search(needles: Sequence[str], text: str) -> list[str]:
+    """The lines that hold a needle, in order. A very long one is cut down to the part around it."""
     spans = set()
     for needle in needles:
         found = text.find(needle)
@@ -114,7 +121,8 @@ def _json_entries(blocks: Iterator[str]) -> Iterator[Mapping[str, Any] | str]:
         if opening := _ENTRY_START.match(text, at):
             with contextlib.suppress(ValueError, RecursionError):  # cut short, or too large for a log entry
                 entry, at = decoder.raw_decode(text, opening.end())
-                yield entry
+                page = entry.get("entries")  # as Cloud Logging's API answers
+                yield from (each for each in page if isinstance(each, dict)) if isinstance(page, list) else [entry]
                 continue
         following = _NEXT_ENTRY.search(text, opening.end() if opening else at + 1)
         end = following.start() if following else text.rfind("\n", at) + 1 or len(text)

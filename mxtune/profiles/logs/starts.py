@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -39,7 +40,7 @@ def split_starts(files: Iterable[Sequence[Clue]]) -> tuple[Start, ...]:
     starts: dict[frozenset[Clue], list[Clue]] = {}
     latest: frozenset[Clue] = frozenset()
     for group in groups:
-        latest = _echo(group) or latest
+        latest = _echo(group) or latest  # lines with no echo, as in a WARNING file, join the start before them
         if new := group if _echo(group) else [clue for clue in group if clue not in placed]:
             starts.setdefault(latest, []).extend(new)
     return tuple(map(_start, starts.values()))
@@ -57,22 +58,34 @@ def _oldest_first(clues: list[Clue]) -> list[Clue]:
 
 
 def _groups(clues: Iterable[Clue]) -> list[list[Clue]]:
-    """An argument's number, seen again, begins a new start. Processes in one file differ by their main thread."""
+    """One group for each start. An argument's number, seen again, begins a new one.
+
+    Processes in one file differ by their main thread. In containers even that may be alike, so an argument goes first
+    to an echo that has just reached the number before it.
+    """
     groups: list[list[Clue]] = [[]]
-    by_thread: dict[str, list[Clue]] = {}
-    echoed: dict[str, set[int]] = {}
+    latest: dict[str, list[Clue]] = {}  # by thread
+    echoed: dict[str, set[int]] = {}  # the numbers in that group
+    awaiting: dict[tuple[str, int], list[list[Clue]]] = defaultdict(list)  # by thread and next number
     for clue in clues:
+        group = latest.get(clue.thread, groups[-1])
         if clue.kind == "argument":
-            if clue.thread not in echoed or clue.number() in echoed[clue.thread]:
-                groups.append([])
-                by_thread[clue.thread], echoed[clue.thread] = groups[-1], set()
-            echoed[clue.thread].add(clue.number())
-        by_thread.get(clue.thread, groups[-1]).append(clue)
+            number = clue.number()
+            if waiting := awaiting[clue.thread, number]:
+                group = waiting.pop()
+            elif clue.thread not in echoed or number in echoed[clue.thread]:
+                groups.append(group := [])
+                latest[clue.thread], echoed[clue.thread] = group, set()
+            if group is latest[clue.thread]:
+                echoed[clue.thread].add(number)
+            awaiting[clue.thread, number + 1].append(group)
+        group.append(clue)
     return groups
 
 
 def _start(clues: Sequence[Clue]) -> Start:
     def largest(*places: tuple[str, int]) -> int | None:
+        """A place is a kind of clue and the index of a number in it."""
         return max((clue.number(index) for clue in clues for kind, index in places if clue.kind == kind), default=None)
 
     echo = {clue.number(): clue.values[1] for clue in clues if clue.kind == "argument"}

@@ -6,12 +6,20 @@ from typing import IO
 import numpy as np
 
 from mxtune.profiles.events import LINE_KINDS, OPS_PLANE, Kind, kind_of
-from mxtune.profiles.xplane.metadata import EVENT_METADATA, LINE, NAME, PLANE, Metadata, outline, parts, plane_name
+from mxtune.profiles.xplane.metadata import (
+    EVENT_METADATA,
+    LINE,
+    MAP_VALUE,
+    NAME,
+    PLANE,
+    Metadata,
+    outline,
+    parts,
+    plane_name,
+)
 from mxtune.profiles.xplane.reader import EVENT, HLO_PLANE, OFFSET, line_name
-from mxtune.profiles.xplane.wire import FIRST_FIELD, SIZED, Buffer, Field, Run, tag
+from mxtune.profiles.xplane.wire import FIRST_FIELD, Buffer, Field, Run
 from mxtune.units import MiB
-
-_MAP_VALUE = tag(2, SIZED)
 
 
 def _head(field_tag: int, size: int) -> bytes:
@@ -51,12 +59,12 @@ def _device_plane(buffer: Buffer, plane: Field) -> bytes:
         if name == "XLA Ops" or LINE_KINDS.get(name) == Kind.MODULE:
             lines.append(_sized(LINE, *_kept(buffer, line, EVENT, OFFSET, transfers if name == "XLA Ops" else None)))
     needed = np.concatenate([transfers, np.setdiff1d(metadata.ids, unused)])
-    return _sized(PLANE, *_kept(buffer, plane, EVENT_METADATA, _MAP_VALUE, needed), *lines)
+    return _sized(PLANE, *_kept(buffer, plane, EVENT_METADATA, MAP_VALUE, needed), *lines)
 
 
 def write_slack_inputs(buffer: Buffer, file: IO[bytes]) -> None:
     """The first device's transfers, the programs, and the one host event name that XProf looks for."""
-    marker = _sized(EVENT_METADATA, bytes([FIRST_FIELD, 1]), _sized(_MAP_VALUE, _sized(NAME, b"MegaScale: present")))
+    marker = _sized(EVENT_METADATA, bytes([FIRST_FIELD, 1]), _sized(MAP_VALUE, _sized(NAME, b"MegaScale: present")))
     file.write(_sized(PLANE, _sized(NAME, b"/host:CPU"), marker))
     for plane in parts(buffer, PLANE):
         name = plane_name(buffer, plane)

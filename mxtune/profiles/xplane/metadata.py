@@ -13,7 +13,7 @@ from mxtune.profiles.xplane.wire import SIZED, Buffer, Field, Run, tag
 PLANE, WARNING = tag(1, SIZED), tag(3, SIZED)
 NAME = tag(2, SIZED)  # of a plane, a line, and both kinds of metadata
 LINE, EVENT_METADATA, _STAT_METADATA = tag(3, SIZED), tag(4, SIZED), tag(5, SIZED)
-_MAP_VALUE = tag(2, SIZED)
+MAP_VALUE = tag(2, SIZED)
 
 
 class Metadata:
@@ -34,7 +34,7 @@ class Metadata:
         ids, starts, ends, positions, hints = entries = np.zeros((5, len(run.starts)), np.int64)
         ids[:], positions[:] = run.ids, -1
         for found in self._buffer.rounds(run.starts, run.ends):
-            value = found.tags == _MAP_VALUE
+            value = found.tags == MAP_VALUE
             starts[found.rows[value]] = found.ends[value] - found.values[value]
             ends[found.rows[value]] = found.ends[value]
         for found in self._buffer.rounds(starts, ends):
@@ -79,7 +79,7 @@ class Outline:
 def outline(buffer: Buffer, plane: Field) -> Outline:
     name, lines, entries = "", [], 0
     runs: dict[int, list[Run]] = {EVENT_METADATA: [], _STAT_METADATA: []}
-    for part in buffer.walk(plane.start, plane.end, runs, _MAP_VALUE):
+    for part in buffer.walk(plane.start, plane.end, runs, MAP_VALUE):
         if isinstance(part, Run):
             runs[part.tag].append(part)
             if (entries := entries + len(part.starts)) > limits.KEPT_EVENTS:
@@ -97,7 +97,7 @@ def parts(buffer: Buffer, wanted: int) -> list[Field]:
 
 
 def plane_name(buffer: Buffer, plane: Field) -> str:
-    found = buffer.walk(plane.start, plane.end, (EVENT_METADATA, _STAT_METADATA), _MAP_VALUE)
+    found = buffer.walk(plane.start, plane.end, (EVENT_METADATA, _STAT_METADATA), MAP_VALUE)
     return next(
         (buffer.text(part.start, part.end) for part in found if isinstance(part, Field) and part.tag == NAME), ""
     )

@@ -72,6 +72,7 @@ class _Plane:
         if len(self.step_ids) > 1 or self.step_ids[0] <= 0:
             return np.arange(len(run.starts))
         first, step_id = int(run.starts[0]), self.step_ids[0]
+        # Such a stat starts with two known bytes. They are sought as one number, at even and then at odd positions.
         pair = FIRST_FIELD | (step_id if step_id < 0x80 else step_id & 0x7F | 0x80) << 8
         size = int(run.ends[-1]) - first
         pairs = (np.frombuffer(self.buffer.raw, "<u2", (size - odd) // 2, first + odd) for odd in range(min(size, 2)))
@@ -281,6 +282,7 @@ class _Reader:
 
 def _read(buffer: Buffer, thread: ThreadPoolExecutor | None) -> Trace:
     reader, names, has_hlo = _Reader(buffer, _Decoder(buffer, thread)), set(), False
+    # The ops come last, since they need not be decoded once a Megascale plane has shown the calls.
     for plane in sorted(parts(buffer, PLANE), key=lambda plane: plane_name(buffer, plane) == OPS_PLANE):
         found = outline(buffer, plane)
         names.add(found.name)

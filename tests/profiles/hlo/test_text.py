@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mxtune.errors import InputError
 from mxtune.profiles.hlo import is_program_text, read_hlo
 from mxtune.units import MiB
-from tests.profiles.hlo_samples import computation, done, loop, program, send, transfer
+from tests.profiles.hlo.samples import computation, done, loop, program, send, transfer
 
 
 @pytest.fixture(scope="module")

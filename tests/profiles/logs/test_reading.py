@@ -17,7 +17,7 @@ from mxtune.flags.table import CHUNK_SIZE, PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.profiles.logs import read_logs
 from mxtune.units import MiB
-from tests.profiles.log_samples import start_lines, write_log, write_log_folder
+from tests.profiles.logs.samples import start_lines, write_log, write_log_folder
 
 TOO_LARGE = "Retrying RPC status: RESOURCE_EXHAUSTED: CLIENT: Sent message larger than max (270000128 vs. 268435456)"
 REJECTED = "ERROR: Unknown command line flag 'megascale_chunk_sise'"
@@ -97,6 +97,8 @@ def test_a_log_as_people_save_it(tmp_path, save):
         ("10.130.100.10{}: ", "10.130.100.10{}"),
         ("worker-{}  | ", "worker-{}"),
         ("[worker {}] ", "worker {}"),
+        ("[slice 0 worker {}] ", "slice 0 worker {}"),
+        ("INFO 2026-12-25T11:25:11.1Z [resource.labels.containerName: tpu] [resource.labels.podName: p{}] ", "p{}"),
         ("Dec 25 11:25:11 tpu-{} python3[812]: ", "tpu-{}"),
         ("2026-12-25 11:25:11.123 PST ERROR [w{}] ", "w{}"),
     ],
@@ -112,6 +114,7 @@ def test_prefixed_and_interleaved_hosts_are_told_apart(prefix, name):
         "2026-12-25T11:25:{:02}.5Z ",
         "2026-12-25T11:25:{:02}+01:00 stderr F ",
         "[11:25:{:02}] ",
+        "ERROR 2026-12-25T11:25:{:02}.5Z [resource.labels.containerName: jax-tpu] ",
         "[  1{}.123456] ",
         "17351259{:02} ",
         "Fri Dec 25 11:25:{:02} UTC 2026 ",
@@ -138,9 +141,14 @@ def as_csv(entries):
         lambda entries: "\n".join(map(json.dumps, entries)),
         lambda entries: yaml.safe_dump_all(entries, explicit_start=True, width=40),
         as_csv,
+        lambda entries: json.dumps({"entries": entries}),
+        lambda entries: "\n".join(
+            json.dumps({"_HOSTNAME": each["resource"]["labels"]["pod_name"], "MESSAGE": each["textPayload"]})
+            for each in entries
+        ),
     ],
 )
-def test_cloud_logging_exports(tmp_path, monkeypatch, export, newest_first):
+def test_exports(tmp_path, monkeypatch, export, newest_first):
     monkeypatch.setattr("mxtune.profiles.text._BLOCK", 257)
     entries = [{"resource": {"labels": {"pod_name": f"pod-{n}"}}, "textPayload": line} for n, line in interleaved()]
     (tmp_path / "export").write_text(export(entries[::-1] if newest_first else entries))
@@ -206,6 +214,20 @@ def test_processes_that_share_a_file_without_prefixes():
     assert [(start.flags[PREMAP.name], start.pool) for start in log.starts] == [(MiB, MiB), (2 * MiB, 2 * MiB)]
 
 
+@pytest.mark.parametrize("minutes", [("1225 11:25", "1225 11:26"), ("1225 11:25", "1225 11:25")])
+@pytest.mark.parametrize("lead", [0, 2])
+def test_containers_whose_threads_are_numbered_alike_keep_whole_echoes(minutes, lead):
+    first, second = (start_lines(f"--{CHUNK_SIZE.name}=0", pid=7, minute=each, machine=None) for each in minutes)
+    lines = [*first[:lead], *itertools.chain(*itertools.zip_longest(first[lead:], second, fillvalue=""))]
+    [log] = read_log_text("\n".join(lines), "w0")
+    assert [len(start.flags) for start in log.starts] == [4] * len(set(minutes))
+
+
+def test_a_later_start_with_more_flags_keeps_them():
+    [log] = read_log_text("\n".join(start_lines() + start_lines(f"--{CHUNK_SIZE.name}=0", minute="1225 11:26")), "w0")
+    assert [len(start.flags) for start in log.starts] == [3, 4]
+
+
 def test_a_large_log_is_streamed(tmp_path):
     noise = "I1225 11:26:00.000000 1 a.cc:1] step done\n" * 25_000 + f"W1225 11:26:00.1 2 a.cc:1] {TOO_LARGE}\n" * 50
     with (tmp_path / "big.log").open("w") as file:
@@ -219,8 +241,9 @@ def test_a_large_log_is_streamed(tmp_path):
     assert peak < 12 * MiB
 
 
-def test_a_gzip_of_zeros_is_given_up_on(tmp_path):
-    (tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(16 * MiB)) * 4096)
+def test_a_gzip_of_zeros_is_given_up_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("mxtune.profiles.text._GZIP_GRACE", 8 * MiB)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(16 * MiB)) * 16)
     [log] = read_logs([tmp_path / "bomb.gz"])
     assert "times its size" in log.damage[0]
 

@@ -87,16 +87,16 @@ def test_steps_are_found_whatever_id_their_stat_has(stat_id):
     for step in range(3):
         line.events.add(metadata_id=stat_id, offset_ps=step * 10**9).stats.add(metadata_id=7, int64_value=8)
         line.events.add(metadata_id=1, offset_ps=step * 10**9).stats.add(metadata_id=stat_id, int64_value=step)
-    assert summarise(read(XSpace(planes=[plane]).SerializeToString()), "", "").steps == 3
+    assert summarise(read(XSpace(planes=[plane]).SerializeToString())).steps == 3
 
 
 def test_a_mapped_file_read_in_many_batches_gives_the_same(tmp_path, monkeypatch):
     profile = job(steps=40, each_step=lambda profile, _, start: profile.map(start + 9).add(TPU, "Other", "op", start))
     path = str(profile.write(tmp_path / "a.xplane.pb"))
-    whole = summarise(formats.read_trace(path), "", "")
+    whole = summarise(formats.read_trace(path))
     for module, name in ((formats, "_MAPPED_FROM"), (reader, "_BATCH_EVENTS"), (reader, "_LARGE")):
         monkeypatch.setattr(module, name, 7)
-    parts = summarise(formats.read_trace(path), "", "")
+    parts = summarise(formats.read_trace(path))
     assert (parts.steps, parts.maps, parts.collectives) == (40, whole.maps, whole.collectives)
     assert (whole.events, parts.events) == (len(profile.events), None)
 
