@@ -10,6 +10,8 @@ from mxtune.errors import InputError, suggest
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, VARIABLE
 
+PATHWAYS_WORKER, PATHWAYS_PROXY = "--custom-pathways-worker-args", "--custom-pathways-proxy-server-args"
+
 _KUBERNETES_EXPANDS = r"\$\$|\$\([A-Z_][A-Z0-9_]*\)"
 _IN_A_POD = {_KUBERNETES_EXPANDS: "Kubernetes would expand it"}
 _AXLEARN_TAKES = re.compile(r"\d+[ms]?|true|false")
@@ -48,10 +50,14 @@ def _kubernetes(flags: FlagSet) -> str:
     return f"- name: {VARIABLE}\n  value: {value}"
 
 
-def _pathways(flags: FlagSet) -> str:
+def pathways_option(name: str) -> str:
     """The proxy compiles, so it takes the compiler's flags; the workers run MegaScale, and take the rest."""
-    worker = flags.without(name for name in flags if name.startswith("xla_"))
-    parts = {"--custom-pathways-worker-args": worker, "--custom-pathways-proxy-server-args": flags.without(worker)}
+    return PATHWAYS_PROXY if name.startswith("xla_") else PATHWAYS_WORKER
+
+
+def _pathways(flags: FlagSet) -> str:
+    worker = flags.without(name for name in flags if pathways_option(name) == PATHWAYS_PROXY)
+    parts = {PATHWAYS_WORKER: worker, PATHWAYS_PROXY: flags.without(worker)}
     return " ".join(f"{option}={shlex.quote(str(part))}" for option, part in parts.items() if part)
 
 

@@ -30,12 +30,12 @@ from mxtune.flags.values import BLANKS
 _FORMAT_FOR = {"env": "docker-env", "yaml": "k8s", "flags": "plain"}
 _ESCAPES: tuple[Callable[[str], str], ...] = (
     str,
-    lambda text: re.sub(r'[\\"$`]', r"\\\g<0>", text),
-    lambda text: re.sub(r"[\\\"']", r"\\\g<0>", text),
-    lambda text: re.sub(r'[\\"]', r"\\\g<0>", text),
-    lambda text: text.replace("'", "'\\''"),
-    lambda text: text.replace("'", "''"),
-    lambda text: text.replace("$", "$$"),
+    lambda text: re.sub(r'[\\"$`]', r"\\\g<0>", text),  # a shell's double quotes
+    lambda text: re.sub(r"[\\\"']", r"\\\g<0>", text),  # Python
+    lambda text: re.sub(r'[\\"]', r"\\\g<0>", text),  # JSON, and YAML's double quotes
+    lambda text: text.replace("'", "'\\''"),  # a shell's single quotes
+    lambda text: text.replace("'", "''"),  # YAML's single quotes
+    lambda text: text.replace("$", "$$"),  # Kubernetes and Compose
 )
 
 
@@ -54,9 +54,13 @@ class Update:
 
 
 def _faults(outcome: Outcome) -> Counter[str]:
-    """Conflicts come and go while a flag that is set twice is being changed."""
-    counted = (finding for finding in outcome.findings if finding.severity == "problem" or finding.rule == "unresolved")
-    return Counter(finding.rule for finding in counted if finding.rule != "flag-conflict")
+    """What an edit must not add to. Conflicts come and go while a flag that is set twice is being changed."""
+    return Counter(
+        finding.rule
+        for finding in outcome.findings
+        if finding.rule in ("unresolved", "flag-ignored")
+        or (finding.severity == "problem" and finding.rule != "flag-conflict")
+    )
 
 
 class _Draft:
@@ -122,11 +126,12 @@ def _expression_after(content: str, start: int) -> tuple[int, int] | None:
 def _is_single_use(content: str, start: int) -> bool:
     """Whether the value at `start` is that of a variable which only one place uses."""
     name = re.search(r"(\w+)\W*$", content[content.rfind("\n", 0, start) + 1 : start])
-    lines = re.sub(r"(?m)^\s*#.*|^.*\b(?:echo|print)\b.*", "", content[:start]) + content[content.find("\n", start) :]
+    lines = re.sub(r"(?m)^\s*#.*|^.*\b(?:echo|print)\b.*", "", content[:start]) + content[start:]
     return bool(name and len(re.findall(rf"\b{name[1]}\b", lines)) <= 2 + lines.count(f"${{{name[1]}:-"))
 
 
 def _replacements(draft: _Draft, token: Text, name: str, value: str) -> Iterator[_Edit]:
+    """Ways to change a value: where it is written, unless others use it too; else whatever follows ``--name=``."""
     head = re.match("[^= ]*[= ]?", token.chars)
     assert head  # the pattern matches any text
     start, old = draft.written_at(token[: head.end()]), token[head.end() :]
@@ -167,7 +172,8 @@ def _insertions(draft: _Draft, words: list[str]) -> Iterator[_Edit]:
     spans = sorted(span for spans in draft.delivery.parsed.spans.values() for span in spans)
     tokens = [draft.delivery.text[start:end].strip(BLANKS) for start, end in spans]
     ends = []
-    for token in reversed(tokens[-4:]):
+    last_for_workers = [token for token in tokens[:-4] if not token.chars.startswith("--xla_")][-1:]  # under Pathways
+    for token in reversed(last_for_workers + tokens[-4:]):
         if (start := draft.written_at(token)) is not None:
             ends.append((start, start + len(token)))
         elif (start := draft.written_at(head := token[: token.chars.find("=") + 1])) is not None:
@@ -180,7 +186,8 @@ def _insertions(draft: _Draft, words: list[str]) -> Iterator[_Edit]:
             before = draft.content[ends[index + 1][1] : start] if ends[index + 1 :] else ""
             for gap in (before, " ") if re.fullmatch(r"[\s\\\"',]+", before) else (" ",):
                 yield _Edit(end, end, "".join(gap + escape(word) for word in words))
-            yield _Edit(end, end, '" ' + escape(" ".join(words)) + '"')
+            for quote in "\"'":
+                yield _Edit(end, end, f"{quote} {escape(' '.join(words))}{quote}")
         if not ends:
             setting = rf"{VARIABLE}(?:[\"']\]?)?\s*(?:[=:,]|\n\s*value:) *(?:\"[^\"\n]*(?=\")|'[^'\n]*(?=')|$)"
             for match in re.finditer(setting, draft.content, re.M):
@@ -200,6 +207,9 @@ def _check_one_place(draft: _Draft) -> None:
     where = draft.outcome.files.where
     if not draft.places:
         fix = f"add what 'mxtune emit --format {_FORMAT_FOR.get(draft.kind, draft.kind)}' prints"
+        for finding in draft.outcome.findings:
+            if finding.severity == "problem":
+                fix = f"at {finding.where}, {finding.message}"
         raise InputError(f"{draft.path} gives no job a {VARIABLE} to update; {fix}. Nothing was changed")
     if len(draft.places) > 1:
         lines = ", ".join(dict.fromkeys(where(found.text.at(len(found.text))) for found in draft.places))

@@ -35,6 +35,13 @@ EDITS = [
     ("run.sh", 'export @V="«OLD|@A @P» $MORE"\n'),
     ("run.sh", 'source /no/such/env.sh\nexport @V="«OLD|@A @P»"\n'),
     ("run.sh", 'for n in 1 2; do export @V="«OLD|@A @P»"; python3 t.py; done\n'),
+    ("run.sh", "ssh host \"export @V=«OLD|@A' @P'»; python3 t.py\"\n"),
+    ("run.sh", 'N=1; ./prepare $N\nexport @V="@A @p=«$N|25769803776»"\n'),
+    (
+        "run.sh",
+        "xpk workload create-pathways --custom-pathways-worker-args='«OLD|@A @P»' \\\n"
+        "  --custom-pathways-proxy-server-args='@B --xla_a=1 --xla_b=1 --xla_c=1 --xla_tpu_d=1'\n",
+    ),
     ("Dockerfile", 'FROM x\nENV @V="@B \\\n    «OLD|@A \\\n    @P»"\n'),
     ("job.env", "X=1\n@V=«OLD|@A @P»\nY=2\n"),
     ("job.yaml", "env:  # OLD\n- name: @V\n  value: >-\n    @B\n    «OLD|@A\n    @P»\n- name: X\n"),
@@ -73,7 +80,8 @@ def test_every_other_byte_is_kept(tmp_path, name, template, mark, encoding, endi
     ("text", "words"),
     [
         ("python3 t.py", "gives no job"),
-        ("@V=@B\npython3 t.py", "gives no job"),
+        ("@V=@B\npython3 t.py", "never exported"),
+        ("xpk workload create-pathways --custom-pathways-proxy-server-args='@B'", "cannot tell where"),
         ("if [ $1 ]; then export @V=@A; else export @V=@B; fi", "ambiguous"),
         ("@V=@B python3 a.py\n@V=@B python3 b.py", "ambiguous"),
         ("export @V=@A\nexport @V=@B", "ambiguous"),

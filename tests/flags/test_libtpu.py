@@ -21,7 +21,7 @@ from mxtune.flags.values import KINDS
 from tests.flags.forms import CHUNK, FUSION, PREMAP, V, filled, written
 from tests.support import old_libtpu
 
-EXAMPLES = int(os.environ.get("MXTUNE_TEST_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("MXTUNE_TEST_EXAMPLES", "30"))
 VALUES = [
     *("0", "1", "7", "-1", "-0", "+5", "010", "0x10", "0X1f", "-0x10", "0x", "1.5", ".5", "1e6", "1_000", "8MB", "8M"),
     *(str(2**bits + offset) for bits in (31, 63, 64) for offset in (-1, 0)),

@@ -402,6 +402,11 @@ def test_slurm_cuts_at_a_comma(folder):
     assert problems(diagnosis) == ["flag-ignored:1"]
 
 
+def test_xpk_cannot_carry_a_double_quote(folder):
+    script = "xpk workload create --env @V='--xla_a=b\"c' --command 'python3 t.py'"
+    assert problems(diagnose_file(written(folder, "run.sh", script))) == ["flag-ignored:1"]
+
+
 def test_a_fault_in_a_sourced_file_is_placed_there(folder):
     written(folder, "flags.sh", '\n\nCOMMON="@p=1GB"\n')
     diagnosis = diagnose_file(written(folder, "run.sh", "source ./flags.sh\nexport @V=$COMMON\n"))

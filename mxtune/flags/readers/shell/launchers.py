@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from mxtune.flags.emit import PATHWAYS_PROXY, PATHWAYS_WORKER, pathways_option
 from mxtune.flags.readers.envfile import read_variables
 from mxtune.flags.readers.reading import Certainty, Environment, Job, Reading, libtpu_flags_in
 from mxtune.flags.readers.shell.scope import APPEND, QUOTE_ALL
@@ -210,9 +211,8 @@ class Launchers:
         variables = self._given(options, caller, inherited)
         if _REMOTE.fullmatch(name) or _values(options, "--export"):
             barrier = name
-        if name.startswith("xpk") and (flags := variables.get(VARIABLE)) and "\n" in flags.chars.rstrip():
-            variables[VARIABLE] = flags.split("\n")[0]
-            self.reading.lost(flags.at(len(variables[VARIABLE])), "xpk cuts a value at a newline; end the line with \\")
+        if name.startswith("xpk") and (flags := variables.get(VARIABLE)):
+            variables[VARIABLE] = self._through_xpk(flags)
         if (script := self._script(name, options)) is not None:
             jobs = self.run_script(script, variables, barrier)
         elif argv[inner:]:
@@ -224,11 +224,26 @@ class Launchers:
         is_pathways = name.startswith("xpk") and {"create-pathways", "--use-pathways"} & {word.chars for word in argv}
         return self._pathways(argv, jobs) if is_pathways else jobs
 
+    def _through_xpk(self, flags: Text) -> Text:
+        """What xpk keeps of a value of ``--env``."""
+        if "\n" in flags.chars.rstrip():
+            flags = flags.split("\n")[0]
+            self.reading.lost(flags.at(len(flags)), "xpk cuts a value at a newline; end the line with \\")
+        if quote := re.search(r'(?<!\\)"', flags.chars):
+            self.reading.lost(flags.at(quote.start()), "xpk writes invalid YAML for a double quote; take it out")
+        return flags
+
     def _pathways(self, argv: list[Text], clients: list[Job]) -> list[Job]:
         """Under Pathways libtpu runs in the workers and the proxy, which take their flags as arguments."""
         for client in clients:
             if client.flags and libtpu_flags_in(client.flags):
                 fix = "'mxtune emit --format pathways' writes the options that reach the workers and the proxy"
                 self.reading.lost(client.flags.at(), f"under Pathways {VARIABLE} reaches only the client; {fix}")
-        given = _values(argv, "--custom-pathways-worker-args", "--custom-pathways-proxy-server-args")
+        for option in (PATHWAYS_WORKER, PATHWAYS_PROXY):
+            for flag in libtpu_flags_in(concat(_values(argv, option), " ")):
+                name = flag.chars[2:].partition("=")[0]
+                if name.startswith(("megascale_", "xla_")) and (right := pathways_option(name)) != option:
+                    message = f"under Pathways --{name} may not act where it stands; move it to {right}"
+                    self.reading.report("flag-ignored", "note", flag.at(), message)
+        given = _values(argv, PATHWAYS_WORKER, PATHWAYS_PROXY)
         return [Job(argv[0].at(), {VARIABLE: concat(given, " ")} if given else {})]
