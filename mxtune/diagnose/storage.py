@@ -19,6 +19,9 @@ def diagnose_storage(probe: Probe, where: str) -> Diagnosis:
     windows = {pattern: _best_window(cold, pattern) if enough else None for pattern in ("sequential", "sharded")}
     if conclusive := all(windows.values()):
         findings += [_window_advice(windows, cold, where), *_cache_advice(probe, cold, where)]
+    elif not findings:
+        message = "The time ran out before the windows could be compared; raise --time-limit."
+        findings.append(Finding(rule="too-small", severity="note", where=where, message=message))
     loads = [{**asdict(load), "wasted": load.wasted, "was_cold": load.was_cold} for load in probe.loads]
     return Diagnosis(
         findings=tuple(findings),
@@ -50,14 +53,20 @@ def _best_window(cold: Sequence[Load], pattern: str) -> int | None:
 
 
 def _window_advice(windows: dict[str, int | None], cold: Sequence[Load], where: str) -> Finding:
+    """The system's own read-ahead runs ahead of the loader, as no window here does, so it may beat them all."""
+    single = {(load.pattern, load.window): load for load in cold if load.state == "cold"}
     sequential, sharded = (format_size(window or 0) for window in windows.values())
-    message = (
-        f"Use a read-ahead window of {sequential} if a host loads the file whole, and {sharded} if it loads a shard."
-    )
-    for load in cold:
-        if (load.state, load.pattern, load.window) == ("cold", "sharded", None):
-            message += f" Today's read-ahead fetched {load.fetched / load.used:.1f} times what a sharded load used."
-    message += " Set it in the loader or the mount's options, or as read_ahead_kb under /sys/class/bdi."
+    today, advised = single.get(("sequential", None)), single["sequential", windows["sequential"]]
+    if today and advised.bytes_per_second < _AS_GOOD * today.bytes_per_second:
+        message = (
+            f"Keep today's read-ahead if a host loads the file whole: it beat a window of {sequential}."
+            f" Use a window of {sharded} if it loads a shard."
+        )
+    else:
+        message = f"Use a read-ahead window of {sequential} if a host loads the file whole, and {sharded} for a shard."
+    if shard := single.get(("sharded", None)):
+        message += f" Today's read-ahead fetched {shard.fetched / shard.used:.1f} times what a sharded load used."
+    message += " Set a window in the loader or the mount's options, or as read_ahead_kb under /sys/class/bdi."
     return Finding(rule="read-ahead", severity="note", where=where, message=message, evidence=windows)
 
 

@@ -56,7 +56,7 @@ def test_a_huge_sparse_file_is_read_in_part_and_not_trusted(cli, tmp_path):
 
 def test_loads_stop_at_the_time_limit(cli, tmp_path):
     result = cli("diagnose", "storage", write_data(tmp_path / "data", 5 * MiB), "--time-limit", "1e-9", "--json").json
-    assert result["status"] == "inconclusive"
+    assert (result["status"], len(result["findings"])) == ("inconclusive", 1)
     assert {load["used"] for load in result["loads"]} == {256 * KiB}
 
 
@@ -74,15 +74,19 @@ def test_what_is_not_a_file_is_refused(cli, tmp_path):
         assert str(name) in done.stderr
 
 
-@pytest.mark.parametrize(("size", "pays"), [(100 * GiB, True), (128 * MiB, False)])
-def test_advice(size, pays):
+@pytest.mark.parametrize(
+    ("size", "pays", "today", "advice"), [(100 * GiB, True, 1, "Use"), (GiB // 8, False, 0.3, "Keep")]
+)
+def test_advice(size, pays, today, advice):
     def load(state, pattern, window, seconds):
         sizes = {"used": 128 * MiB, "fetched": 128 * MiB * (state == "cold")}
         return Load(state=state, pattern=pattern, window=window, first_use_seconds=0.01, seconds=seconds, **sizes)
 
     times = {"sequential": (3, 1, 0.52, 0.5), "sharded": (1, 2, 4, 4)}
     loads = [load("cold", pattern, *pair) for pattern in times for pair in zip(WINDOWS, times[pattern], strict=True)]
+    loads.append(load("cold", "sequential", None, today))
     probe = Probe(size=size, span=128 * MiB, loads=(*loads, load("warm", "sequential", None, 0.05)))
     window, cache = diagnose_storage(probe, "file").findings
     assert window.evidence == {"sequential": 4 * MiB, "sharded": 256 * KiB}
+    assert window.message.startswith(advice)
     assert cache.evidence["pays"] is pays
