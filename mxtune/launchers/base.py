@@ -13,8 +13,9 @@ class Reservation:
     """The hosts to hold.
 
     `name` is a short DNS label that is the same whenever a run is resumed, so that an allocation which is still held
-    can be found again. `state` is a folder for what else the launcher must remember, and `folder` is the sweep
-    file's. `deadline` is the most seconds that the whole sweep can need. `python` is None unless the user named one.
+    can be found again. `state` is a path in the run folder: nothing is written there, but it tells a run from a copy
+    of it. `folder` is the sweep file's. `deadline` is the most seconds that the whole sweep can need. `python` is None
+    unless the user named one.
     """
 
     name: str

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from mxtune.errors import InputError
 from mxtune.jobs import PRIVATE_ADDRESS, Host, Job, JobResult, PrivateNetwork
-from mxtune.launchers import bootstrap
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.channels import ChannelLauncher, Target
-from mxtune.launchers.pipes import Pipe, spawn
+from mxtune.launchers.channels import bootstrap
+from mxtune.launchers.channels.connecting import Target
+from mxtune.launchers.channels.launcher import ChannelLauncher
+from mxtune.launchers.channels.pipes import Pipe, spawn
 
 LOOPBACK = "127.0.0.1"
 

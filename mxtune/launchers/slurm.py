@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.jobs import Job, JobResult, Process
+from mxtune.launchers.allocation import ClientError, Queue, call, holder_script, presence
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.channels import ChannelLauncher, Target
-from mxtune.launchers.cluster_settings import SlurmSettings
-from mxtune.launchers.cluster_waiting import ClientError, Queue, call, holder_script, presence
-from mxtune.launchers.pipes import Pipe, spawn
+from mxtune.launchers.channels.connecting import Target
+from mxtune.launchers.channels.coordination import place
+from mxtune.launchers.channels.launcher import ChannelLauncher
+from mxtune.launchers.channels.pipes import Pipe, spawn
+from mxtune.launchers.settings import SlurmSettings
 
 _LIVE = re.compile(r"RUNNING|PENDING|CONFIGURING|SUSPENDED|STOPPED|RESIZING|SIGNALING|REQUEUE\w*|RESV_DEL_HOLD")
 _HOPELESS = re.compile(
@@ -44,7 +46,7 @@ class SlurmLauncher(ChannelLauncher):
         super().__init__(reservation)
         self._settings = settings
         self._count = reservation.slices * reservation.hosts_per_slice
-        self._name = f"{reservation.name}-{self._owner('')[:6]}"
+        self._name = f"{reservation.name}-{self.owner[:6]}"
         self._enclosing = os.environ.get("SLURM_JOB_ID", "").strip()
         self._job = ""
         self._may_hold = False
@@ -67,7 +69,7 @@ class SlurmLauncher(ChannelLauncher):
                     raise
                 queue.wait_out(error)
                 continue
-            if job and _HOPELESS.fullmatch(job.reason) and not self._has_held:  # later, nodes are only down
+            if job and _HOPELESS.fullmatch(job.reason) and not self.has_held:  # later, nodes are only down
                 raise SweepError(
                     f"Slurm cannot start job {job.id} as it stands: {job.reason}; "
                     "change `partition`, `account`, `deadline` or `options` in [slurm]"
@@ -79,7 +81,7 @@ class SlurmLauncher(ChannelLauncher):
 
     def run(self, job: Job) -> JobResult:
         """Each node has a step of its own, but JAX reads Slurm's variables, so they must show one step over all."""
-        order = sorted((process.host for process in job.processes), key=lambda host: (host.slice_id, host.worker_id))
+        order = sorted((process.host for process in job.processes), key=place)
         ranks = {host.name: str(rank) for rank, host in enumerate(order)}
         whole = dict.fromkeys(
             ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"),

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.channels import ChannelLauncher, Target
-from mxtune.launchers.connecting import Connection
-from mxtune.launchers.pipes import Pipe, spawn
+from mxtune.launchers.channels.connecting import Connection, Target
+from mxtune.launchers.channels.launcher import ChannelLauncher
+from mxtune.launchers.channels.pipes import Pipe, spawn
 from mxtune.launchers.settings import SshSettings
 
 # ssh keeps the first value that it is given for an option, so the user's come before these.
@@ -55,8 +55,7 @@ class SshLauncher(ChannelLauncher):
 
     def command(self, target: Target) -> list[str]:
         settings = self._settings
-        python, *arguments = self.supervisor_command()
-        remote = f"exec {_quote_path(python)} {shlex.join(arguments)}"
+        remote = f"exec {shlex.join(self.supervisor_command())}"
         options = [*map(os.path.expanduser, settings.options), *(f"-o{default}" for default in _DEFAULTS), "-T"]
         if not settings.tpus:
             with_port = re.fullmatch(r"[^:]+:\d+", target.handle)
@@ -114,8 +113,3 @@ def _check(settings: SshSettings, reservation: Reservation) -> None:
 def _file_name(destination: str) -> str:
     host = destination.removeprefix("ssh://").rpartition("@")[2]
     return re.sub(r"^[.-]|[^A-Za-z0-9._-]", "_", host)[:100] or "host"
-
-
-def _quote_path(path: str) -> str:
-    """Text for the remote shell, but for a leading ``~/``, which is the remote user's home."""
-    return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)

@@ -14,8 +14,9 @@ import pytest
 
 from mxtune.errors import InputError, SweepError
 from mxtune.jobs import PRIVATE_ADDRESS, PYTHON, SCRATCH, Job, PrivateNetwork, Process
-from mxtune.launchers import local, output
+from mxtune.launchers import local
 from mxtune.launchers.base import Reservation
+from mxtune.launchers.channels import output
 from mxtune.launchers.local import LocalLauncher, why_no_private_network
 from tests.launchers.tools import (
     STUBBORN,
@@ -130,7 +131,7 @@ def test_a_missing_program_or_folder_is_named(launcher, folder, change, words):
 
 
 def test_the_start_timeout_shows_who_did_not_join(run):
-    result = run("printf JOI; sleep 0.1; echo NED; sleep 600", "sleep 600", joined_marker="JOINED", start_timeout=4)
+    result = run("printf JOI; sleep 0.1; echo NED; sleep 600", "sleep 600", joined_marker="JOINED", start_timeout=2)
     assert result.timed_out == "start"
     assert {ended.host.slice_id: ended.joined for ended in result.hosts} == {0: True, 1: False}
 
@@ -178,7 +179,7 @@ def test_a_supervisor_or_guard_that_goes_is_a_lost_host_with_nothing_left(launch
             pid = parent_of(pid)
         os.kill(pid, number)
 
-    launcher.silence = 5
+    launcher.silence = 4
     with meanwhile(strike):
         result = run(NAP)
     assert [ended.ending for ended in result.hosts] == ["lost", "stopped"]

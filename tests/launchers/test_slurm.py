@@ -3,12 +3,13 @@
 import shlex
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from mxtune.errors import InputError, SweepError
 from mxtune.jobs import PYTHON, Job, Process
-from mxtune.launchers.cluster_settings import SlurmSettings
+from mxtune.launchers.settings import SlurmSettings
 from mxtune.launchers.slurm import SlurmLauncher
 from tests.launchers import cluster_checks as checks
 from tests.launchers.slurm_rig import NODES, slurm, slurm_cluster
@@ -49,7 +50,9 @@ def others_job():
 def test_one_job_serves_every_launch_and_is_then_cancelled(make, tmp_path, monkeypatch):
     for name, value in {"MEGASCALE_SLICE_ID": "7", "TPU_SKIP_MDS_QUERY": "1", "SLURM_LABELIO": "1"}.items():
         monkeypatch.setenv(name, value)  # the driver's own, which say nothing of the nodes
-    launcher = make({"options": ["--comment 'a, b'"]}, deadline=7000)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my python").symlink_to(sys.executable)
+    launcher = make({"options": ["--comment 'a, b'"]}, deadline=7000, python="~/my python")
     hosts = launcher.hold()
     assert [(host.name, host.address) for host in hosts] == list(zip(NODES, ("127.0.0.1", "127.0.0.2"), strict=True))
     assert jobs("%l %k") == ["1:57:00 a, b"]
@@ -87,8 +90,8 @@ def test_an_enclosing_allocation_is_used_and_never_cancelled(others_job, make, t
 
 
 def test_the_queue_timeout_withdraws_our_job_alone(others_job, make):
-    launcher = make(queue_timeout=2)
-    with pytest.raises(SweepError, match=r"did not get its hosts in 2 s: .*raise `queue`"):
+    launcher = make(queue_timeout=1)
+    with pytest.raises(SweepError, match=r"did not get its hosts in 1 s: .*raise `queue`"):
         launcher.hold()
     launcher.release()
     assert jobs() == [others_job]
@@ -113,9 +116,9 @@ def test_a_preempted_job_loses_its_launch_and_is_replaced(make, tmp_path):
 
 
 def test_the_job_ends_once_no_driver_is_left_and_not_before(make, tmp_path):
-    launcher = make({"idle": 5})
+    launcher = make({"idle": 3})
     hosts = launcher.hold()
-    assert launcher.run(shell_job(hosts, tmp_path, "sleep 7")).ok
+    assert launcher.run(shell_job(hosts, tmp_path, "sleep 5")).ok
     launcher.let_go = lambda: None
     launcher.release()
     wait_for(lambda: not jobs())

@@ -181,7 +181,7 @@ def test_a_host_that_stays_away_ends_the_wait_at_the_queue_timeout(pair, connect
 
 
 def test_a_frozen_host_does_not_hang_the_driver_and_cleans_up_when_it_thaws(rig, pair, connect, tmp_path):
-    launcher = connect(silence=6)
+    launcher = connect(silence=4)
     hosts = launcher.hold()
     with meanwhile(lambda: printed_pids(tmp_path / "job", 2) and pair[0].signal(signal.SIGSTOP)):
         result = launcher.run(shell_job(hosts, tmp_path / "job", NAP))
@@ -193,7 +193,7 @@ def test_a_frozen_host_does_not_hang_the_driver_and_cleans_up_when_it_thaws(rig,
 
 
 def test_a_host_cut_off_from_the_driver_ends_its_job_by_itself(pair, connect, tmp_path):
-    launcher = connect(silence=6)
+    launcher = connect(silence=4)
     hosts = launcher.hold()
     with meanwhile(lambda: printed_pids(tmp_path / "job", 2) and pair[1].unplug()):
         result = launcher.run(shell_job(hosts, tmp_path / "job", NAP, 'echo "pids $$ end"; sleep 1; exec yes'))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.connecting import Connection, Target
+from mxtune.launchers.channels.connecting import Connection, Target
 from mxtune.launchers.settings import SshSettings
 from mxtune.launchers.ssh import SshLauncher
 

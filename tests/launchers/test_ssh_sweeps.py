@@ -28,7 +28,7 @@ MXTUNE = """
 import sys
 from mxtune.cli.main import main
 from mxtune.launchers.ssh import SshLauncher
-SshLauncher.silence = 6
+SshLauncher.silence = 4
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -75,6 +75,8 @@ def test_jax_on_two_slices_of_two_hosts(rig, sweep, cli, tmp_path):
     assert done.returncode == 0, done.stderr
     assert (done.json["measured_on"], done.json["launches"]["failed"]) == ("cpu", 0)
     run = read_run(tmp_path / "run")
+    assert set(run.manifest.versions) == {"mxtune", "jax", "jaxlib"}
+    assert "CPU" in run.manifest.hardware
     assert all(run.launches[0].sent_bytes[host.name]["eth0"] > 256 << 10 for host in rig.hosts)
     assert len(list(run.launch_folder(1).glob("plugins/profile/*/*.xplane.pb"))) == 4
     wait_for(lambda: not rig.leftovers())

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtune import jobs
-from mxtune.launchers import coordination
+from mxtune.launchers.channels import coordination
 from mxtune.launchers.supervisor import machine, processes, serve, wire
 from mxtune.launchers.supervisor.masking import Masker, secrets_in
 from tests.launchers.tools import alive

@@ -15,13 +15,21 @@ _TOKEN = re.compile(r"(TOKEN|KEY|CREDENTIAL|CRED|AUTH|AUTHORIZATION|COOKIE|(^|_)
 _IN_URL = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 
 
+def holds_secret(name: str, value: str) -> bool:
+    return bool(_IN_URL.search(value)) or _is_secret(name, value)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_count = value.isdigit() and len(value) <= 12  # as in MAX_TOKENS
+    return bool(_PASSWORD.search(name) or (_TOKEN.search(name) and not is_count))
+
+
 def secrets_in(env: Mapping[str, str]) -> list[bytes]:
     """Each secret as a job might print it: whole or by line, plain or escaped. The longest come first."""
     values = []
     for name, value in env.items():
         values += _IN_URL.findall(value)
-        is_count = value.isdigit() and len(value) <= 12  # as in MAX_TOKENS
-        if _PASSWORD.search(name) or (_TOKEN.search(name) and not is_count):
+        if _is_secret(name, value):
             values += [value, *value.splitlines()]
     forms = {form for value in values for form in (value.strip(), repr(value)[1:-1], json.dumps(value)[1:-1])}
     return sorted((os.fsencode(form) for form in forms if len(form) >= SHORTEST), key=lambda form: (-len(form), form))

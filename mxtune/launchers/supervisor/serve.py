@@ -99,6 +99,7 @@ class Supervisor:
             return text.replace(PYTHON, sys.executable).replace(SCRATCH, folder)
 
         argv = [fill(word) for word in job["argv"]]
+        argv[0] = os.path.expanduser(argv[0])
         env = {"PYTHONUNBUFFERED": "1", **job["defaults"]}
         env.update((name, value) for name, value in os.environ.items() if value or name not in job["defaults"])
         env.update((name, fill(value)) for name, value in job["env"].items())

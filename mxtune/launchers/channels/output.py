@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from io import FileIO
 from pathlib import Path, PurePosixPath
 
+from mxtune.profiles.text import strip_colours
 from mxtune.units import KiB, MiB, format_size
 
 HEAD = 16 * MiB
@@ -73,6 +74,9 @@ class Output:
             _write(self._file, data)
 
     def _sift(self, text: str, size: int) -> None:
+        """Store the lines of `text` that match a pattern, as a terminal showed them. It took `size` bytes."""
+        if "\x1b" in text or "\r" in text:
+            text = strip_colours(text).replace("\r\n", "\n").replace("\r", "\n")
         lines: dict[int, str] = {}
         for pattern in self._allowances:
             at = 0

@@ -7,14 +7,12 @@ import pytest
 from pydantic import ValidationError
 
 from mxtune.errors import InputError, SweepError
-from mxtune.launchers import cluster_waiting
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.cluster_settings import JobSetSettings, RaySettings, SlurmSettings
-from mxtune.launchers.cluster_tpus import ACCELERATORS
-from mxtune.launchers.cluster_waiting import ClientError, Queue
-from mxtune.launchers.jobset import JobSetLauncher
-from mxtune.launchers.ray import RayLauncher
+from mxtune.launchers.jobset.launcher import JobSetLauncher
+from mxtune.launchers.ray.launcher import RayLauncher
+from mxtune.launchers.settings import JobSetSettings, RaySettings, SlurmSettings, SshSettings
 from mxtune.launchers.slurm import SlurmLauncher
+from mxtune.launchers.tpus import ACCELERATORS
 from mxtune.sweep.file import load_sweep
 from tests.support import ROOT, missing_rig
 
@@ -29,8 +27,15 @@ def test_a_slice_may_be_written_as_people_write_it():
 
 
 @pytest.mark.parametrize("options", ["--qos high -C 'a b'", ["--qos high", "-C", "a b"], ["--qos", "high", "-C 'a b'"]])
-def test_options_may_be_written_as_in_a_shell(options):
-    assert SlurmSettings(options=options).options == ("--qos", "high", "-C", "a b")
+@pytest.mark.parametrize("table", [SlurmSettings, SshSettings])
+def test_options_may_be_written_as_in_a_shell(table, options):
+    assert table(options=options).options == ("--qos", "high", "-C", "a b")
+
+
+def test_a_number_is_a_word_and_an_ssh_setting_stays_whole():
+    assert SlurmSettings(options=["--gpus", 4]).options == ("--gpus", "4")
+    jump = "-o ProxyCommand=ssh -W %h:%p bastion"
+    assert SshSettings(options=[jump, "-i key"]).options == (jump, "-i", "key")
 
 
 @pytest.mark.parametrize(
@@ -46,6 +51,7 @@ def test_options_may_be_written_as_in_a_shell(options):
         (RaySettings, {"topology": "4x4"}, "give both"),
         (RaySettings, {"accelerator": "v6e", "topology": "4x4", "resources": {"TPU": 1}}, "every chip"),
         (SlurmSettings, {"options": ["--time=5"]}, "set `deadline`"),
+        (SlurmSettings, {"options": ["--comment 'a"]}, "unclosed quote; close it"),
         (SlurmSettings, {"options": ["-N4"]}, "set `slices`"),
         (SlurmSettings, {"srun_options": ["--export=A=eth1,eth2"]}, "put variables in [env]"),
     ],
@@ -98,22 +104,6 @@ def test_a_wrong_ray_address_fails_at_once(address, error, message, monkeypatch)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
     with pytest.raises(error, match=message):
         RayLauncher(RESERVATION, RaySettings(address=address)).hold()
-
-
-def test_a_queue_bears_a_short_outage_and_a_few_endings(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(cluster_waiting.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(cluster_waiting.time, "sleep", lambda seconds: now.append(now.pop() + seconds))
-    queue, outage = Queue(RESERVATION, "the job"), ClientError("no answer", "check it")
-    while now[0] < 500:
-        queue.wait_out(outage)
-    now[0] += 200
-    with pytest.raises(ClientError):
-        queue.wait_out(outage)
-    queue.ended("preempted", "look")
-    queue.ended("preempted", "look")
-    with pytest.raises(SweepError, match="the job ended 3 times before it could be used: crashed; look"):
-        queue.ended("crashed", "look")
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.cluster_settings import JobSetSettings
-from mxtune.launchers.jobset import JobSetLauncher
-from mxtune.launchers.jobset_manifest import cautions, pod_spec
+from mxtune.launchers.jobset.launcher import JobSetLauncher
+from mxtune.launchers.jobset.manifest import cautions, pod_spec
+from mxtune.launchers.settings import JobSetSettings
 
 GKE = "cloud.google.com"
 TEMPLATE = """\
 metadata:
-  labels: {team: 007}
+  labels: {team: 007, job-name: old, batch.kubernetes.io/controller-uid: old}
   annotations: {gke-gcsfuse/volumes: true}
 spec:
   serviceAccountName: trainer
@@ -35,6 +35,8 @@ spec:
     volumeMounts: [{name: data, mountPath: /data}]
     env:
     - {name: HF_TOKEN, value: hunter2}
+    - {name: MEGASCALE_COORDINATOR_ADDRESS, value: old-slice-0-0.old}
+    - {name: MEGASCALE_NUM_SLICES, value: 16}
     - {name: RELEASE, value: 1.10}
     - {name: ANSWER, value: n}
     - {name: RATE, value: 1e3}
@@ -80,6 +82,19 @@ def test_a_templates_own_flags_are_not_dropped_in_silence(manifest):
     assert "belong in [baseline]" in next(cautions(jobset))
 
 
+def test_the_dry_run_masks_secrets_of_any_length_and_nothing_else(manifest):
+    variables = {"PASSWORD": "1", "PROXY": "http://a:b@c", "MAX_TOKENS": "4096", "URL": "http://c:80/a"}
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    shown = pod_spec(manifest(json.dumps({"containers": [{"env": env}]})))["containers"][0]["env"]
+    assert [variable["value"] for variable in shown] == ["[masked]", "[masked]", "4096", variables["URL"]]
+
+
+def test_a_coordination_variable_that_kubernetes_fills_in_is_kept(manifest):
+    field = {"fieldPath": "metadata.labels['jobset.sigs.k8s.io/job-index']"}
+    env = [{"name": "MEGASCALE_SLICE_ID", "valueFrom": {"fieldRef": field}}]
+    assert pod_spec(manifest(json.dumps({"containers": [{"env": env}]})))["containers"][0]["env"] == env
+
+
 def test_queue_namespace_and_deadline(manifest):
     jobset = manifest(queue="multislice-queue", namespace="team", deadline="2h")
     assert jobset["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "multislice-queue"
@@ -115,7 +130,7 @@ def test_the_wrong_number_of_hosts_is_refused_with_the_right_one(manifest):
         manifest(hosts=2)
 
 
-def test_the_users_template_is_kept_but_for_the_command(manifest):
+def test_the_users_template_is_kept_but_for_the_command_and_the_old_jobs_identity(manifest):
     jobset = manifest(TEMPLATE)
     template = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
     assert template["metadata"] == {"labels": {"team": "007"}, "annotations": {"gke-gcsfuse/volumes": "true"}}

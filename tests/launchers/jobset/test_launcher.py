@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from mxtune.errors import SweepError
-from mxtune.launchers.cluster_settings import JobSetSettings
-from mxtune.launchers.jobset import JobSetLauncher
+from mxtune.launchers.jobset.launcher import JobSetLauncher
+from mxtune.launchers.settings import JobSetSettings
 from tests.launchers import cluster_checks as checks
-from tests.launchers.kube_rig import jobset_path, kube_cluster, write_kubeconfig
-from tests.launchers.test_jobset_manifest import TEMPLATE
+from tests.launchers.jobset.rig import jobset_path, kube_cluster, write_kubeconfig
+from tests.launchers.jobset.test_manifest import TEMPLATE
 from tests.launchers.tools import meanwhile, wait_for
 from tests.support import ROOT, run_mxtune
 
@@ -126,8 +126,8 @@ def test_a_preempted_jobset_is_replaced_and_a_suspended_one_awaited(cluster, mak
 
 def test_the_first_slice_waits_for_a_driver_that_waits_and_goes_without_one(cluster, make):
     cluster.controller.free = [0]
-    launcher = make({"idle": 6}, queue_timeout=10)
-    with pytest.raises(SweepError, match="did not get its hosts in 10 s"):
+    launcher = make({"idle": 4}, queue_timeout=7)
+    with pytest.raises(SweepError, match="did not get its hosts in 7 s"):
         launcher.hold()
     assert launcher.said.count("submitted JobSet test") == 1
     wait_for(lambda: "status" in cluster.api.jobsets()[0])

@@ -74,16 +74,16 @@ class Keeper:
 class Relay:
     """An actor that holds one host's bundle, and passes bytes to and from a process there."""
 
-    def start(self, python: str | None, arguments: Sequence[str]) -> None:
+    def start(self, command: Sequence[str]) -> None:
         (stdin, writer), (self._output, stdout), (self._errors, stderr) = os.pipe(), os.pipe(), os.pipe()
-        command = [sys.executable, "-I", "-S", "-c", _ORPHAN, python or sys.executable, *arguments]
-        subprocess.run(command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, check=False)
+        argv = [sys.executable, "-I", "-S", "-c", _ORPHAN, command[0] or sys.executable, *command[1:]]
+        subprocess.run(argv, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, check=False)
         for fd in (stdin, stdout, stderr):
             os.close(fd)
         self._input = os.fdopen(writer, "wb")
 
     def write(self, data: bytes) -> None:
-        """Nothing closes the process's input."""
+        """Empty `data` closes the process's input."""
         if data:
             self._input.write(data)
             self._input.flush()
@@ -91,7 +91,7 @@ class Relay:
             self._input.close()
 
     def read(self) -> bytes:
-        """Waits for output, and returns as much as comes at once; nothing at its end."""
+        """Waits for output, and returns as much as comes at once. Empty bytes mean its end."""
         data = piece = os.read(self._output, 1 << 16)
         while piece and len(data) < 1 << 20 and select.select([self._output], [], [], 0.002)[0]:
             data += (piece := os.read(self._output, 1 << 16))

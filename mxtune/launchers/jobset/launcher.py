@@ -8,14 +8,15 @@ import subprocess
 from collections.abc import Sequence
 
 from mxtune.errors import MxtuneError, SweepError
-from mxtune.launchers import jobset_status as status
+from mxtune.launchers.allocation import ClientError, Queue, call, presence
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.channels import ChannelLauncher, Target
-from mxtune.launchers.cluster_settings import JobSetSettings
-from mxtune.launchers.cluster_waiting import ClientError, Queue, call, presence
-from mxtune.launchers.jobset_manifest import DIGEST_ANNOTATION, OWNER_LABEL, build_manifest, cautions, pod_spec, to_yaml
-from mxtune.launchers.jobset_template import Object
-from mxtune.launchers.pipes import Pipe, spawn
+from mxtune.launchers.channels.connecting import Target
+from mxtune.launchers.channels.launcher import ChannelLauncher
+from mxtune.launchers.channels.pipes import Pipe, spawn
+from mxtune.launchers.jobset import status
+from mxtune.launchers.jobset.manifest import DIGEST_ANNOTATION, OWNER_LABEL, build_manifest, cautions, pod_spec, to_yaml
+from mxtune.launchers.jobset.template import Object
+from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _ACCESS = "check `context` and `namespace` in [jobset], your credentials, and that the cluster has JobSet installed"
@@ -28,7 +29,7 @@ class JobSetLauncher(ChannelLauncher):
     def __init__(self, reservation: Reservation, settings: JobSetSettings) -> None:
         super().__init__(reservation)
         self._settings, self._name = settings, reservation.name
-        self._manifest = build_manifest(reservation, settings, self._owner(""))
+        self._manifest = build_manifest(reservation, settings, self.owner)
         self._container = pod_spec(self._manifest)["containers"][0]["name"]
         self._kubectl: list[str] = []
         self._uid = ""
@@ -70,7 +71,7 @@ class JobSetLauncher(ChannelLauncher):
 
     def _wait_for_pods(self, queue: Queue) -> list[Target]:
         count = self.reservation.slices * self.reservation.hosts_per_slice
-        last_unstuck = 0.0
+        last_unstuck = 0.0  # when no container was failing to start
         while True:
             try:
                 jobset = self._find() or self._create(queue)
@@ -104,7 +105,7 @@ class JobSetLauncher(ChannelLauncher):
             return None
         jobset: Object = json.loads(text)
         found, wanted = jobset["metadata"], self._manifest["metadata"]
-        if found.get("labels", {}).get(OWNER_LABEL) != wanted["labels"][OWNER_LABEL]:
+        if found.get("labels", {}).get(OWNER_LABEL) != self.owner:
             raise SweepError(
                 f"JobSet {self._name} was not made from this run folder, so it is left alone; "
                 "wait for it to end, delete it, or sweep into another folder"
@@ -136,19 +137,19 @@ class JobSetLauncher(ChannelLauncher):
         return status.current_pods(jobset, json.loads(listing)["items"])
 
     def _delete(self, wait: str = "--wait=false") -> None:
-        ours = f"--selector={OWNER_LABEL}={self._manifest['metadata']['labels'][OWNER_LABEL]}"
+        ours = f"--selector={OWNER_LABEL}={self.owner}"
         self._ask("delete", _JOBSETS, ours, f"--field-selector=metadata.name={self._name}", wait)
 
     def _visit(self, targets: Sequence[Target]) -> None:
         """Show the slices that came first that a driver is still waiting for the others, lest they give up."""
-        python = self.supervisor_command()[0]
+        command = self.python_command("-c", _VISIT, str(self._settings.idle))
         for target in targets:
             if visit := self._visits.get(target.handle):
                 if visit.poll() is None:
                     continue
                 _leave(visit)
             self._visits[target.handle] = subprocess.Popen(
-                self._exec(target, python, "-c", _VISIT, str(self._settings.idle)),
+                self._exec(target, *command),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

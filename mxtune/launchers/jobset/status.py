@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from mxtune.launchers.cluster_waiting import one_line
-from mxtune.launchers.connecting import Target
-from mxtune.launchers.jobset_template import Object
+from mxtune.launchers.allocation import one_line
+from mxtune.launchers.channels.connecting import Target
+from mxtune.launchers.jobset.template import Object
 
 _WORKER = "batch.kubernetes.io/job-completion-index"
 _CANNOT_START = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainer")

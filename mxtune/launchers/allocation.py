@@ -1,5 +1,6 @@
 """What the launchers that queue for hosts share: calling a client, waiting, and a job that holds the hosts."""
 
+import contextlib
 import math
 import subprocess
 import time
@@ -10,6 +11,7 @@ from mxtune.launchers.base import Reservation
 from mxtune.units import format_duration
 
 CLIENT_TIME = 120.0
+_FINISHING_TIME = 15.0
 _OUTAGE_TIME = 600.0  # a control plane that is being upgraded is away for some minutes
 _MOST_ENDINGS = 3
 
@@ -53,11 +55,9 @@ def one_line(text: str) -> str:
 
 
 def call(argv: Sequence[str], advice: str, text: str = "", env: Mapping[str, str] | None = None) -> str:
-    """What a client prints for `text`. It has a session of its own, so Ctrl-C does not stop it in mid-request."""
+    """What a client prints, given `text` as its input."""
     try:
-        done = subprocess.run(
-            argv, input=text.encode(), env=env, capture_output=True, timeout=CLIENT_TIME, start_new_session=True
-        )
+        done = _run_to_its_end(argv, text.encode(), env)
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"cannot run {argv[0]}: {error.strerror}; install it, or put it on PATH") from None
     except subprocess.TimeoutExpired:
@@ -68,6 +68,23 @@ def call(argv: Sequence[str], advice: str, text: str = "", env: Mapping[str, str
         why = one_line(" ".join(said[-4:])) or f"exit status {done.returncode}"
         raise ClientError(why if why.startswith(argv[0]) else f"{argv[0]}: {why}", advice)
     return done.stdout.decode(errors="replace")
+
+
+def _run_to_its_end(
+    argv: Sequence[str], data: bytes, env: Mapping[str, str] | None
+) -> subprocess.CompletedProcess[bytes]:
+    """Ctrl-C lets a request under way finish: a submission that landed after the release would hold its hosts."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True) as client:
+        try:
+            printed = client.communicate(data, CLIENT_TIME)
+        except KeyboardInterrupt:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                client.communicate(timeout=_FINISHING_TIME)
+            raise
+        finally:
+            client.kill()
+    return subprocess.CompletedProcess(argv, client.returncode, *printed)
 
 
 class Queue:

@@ -19,7 +19,7 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from mxtune.launchers import ray_actors
+from mxtune.launchers.ray import actors
 
 NAMESPACE = "mxtune"
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}  # the one node that is neither preempted nor scaled down
@@ -29,11 +29,11 @@ class Client:
     def __init__(self, driver: Connection) -> None:
         self._driver = driver
         self._keeper: Any = None
-        self._relay = ray.remote(ray_actors.Relay)
+        self._relay = ray.remote(actors.Relay)
 
     def connect(self, address: str, idle: float) -> None:
         ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
-        ray.cloudpickle.register_pickle_by_value(ray_actors)
+        ray.cloudpickle.register_pickle_by_value(actors)
         threading.Thread(target=self._renew, args=(min(60, idle / 4),), daemon=True).start()
 
     def find(self, name: str) -> bool:
@@ -44,9 +44,7 @@ class Client:
         return self._keeper is not None
 
     def reserve(self, name: str, request: dict[str, Any], idle: float, deadline: float) -> None:
-        keeper = ray.remote(ray_actors.Keeper).options(
-            name=name, lifetime="detached", resources=_ON_THE_HEAD, num_cpus=0
-        )
+        keeper = ray.remote(actors.Keeper).options(name=name, lifetime="detached", resources=_ON_THE_HEAD, num_cpus=0)
         self._keeper = keeper.remote(request, idle, deadline)
 
     def look(self) -> dict[str, Any]:
@@ -62,10 +60,10 @@ class Client:
         while self.find(name):
             time.sleep(0.1)
 
-    def open(self, bundle: int, python: str | None, arguments: Sequence[str]) -> None:
+    def open(self, bundle: int, command: Sequence[str]) -> None:
         """Three descriptors follow the request: the process's stdin, stdout and stderr."""
         ends = [recv_handle(self._driver) for _ in range(3)]
-        threading.Thread(target=self._carry, args=(bundle, python, arguments, *ends), daemon=True).start()
+        threading.Thread(target=self._carry, args=(bundle, command, *ends), daemon=True).start()
 
     def _renew(self, period: float) -> None:
         while True:
@@ -86,12 +84,12 @@ class Client:
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         ).remote()
 
-    def _carry(self, bundle: int, python: str | None, arguments: Sequence[str], stdin: int, out: int, err: int) -> None:
+    def _carry(self, bundle: int, command: Sequence[str], stdin: int, out: int, err: int) -> None:
         relay = None
         with contextlib.suppress(OSError), open(out, "wb") as output, open(err, "wb") as errors:
             try:
                 relay = self._start_relay(bundle)
-                started = relay.start.remote(python, arguments)
+                started = relay.start.remote(command)
                 threading.Thread(target=_feed, args=(relay, started, stdin), daemon=True).start()
                 ray.get(started)
                 while data := ray.get(relay.read.remote()):

@@ -9,15 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from mxtune.errors import SweepError
 from mxtune.jobs import Host, Job, JobResult, Process
-from mxtune.launchers import bootstrap, coordination
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.connecting import Connection, Target, check, connect
-from mxtune.launchers.pipes import Channel, Pipe, Switchboard, allow_open_files
-from mxtune.launchers.running import Run, Wiring
+from mxtune.launchers.channels import bootstrap, coordination
+from mxtune.launchers.channels.connecting import Connection, Target, check, connect
+from mxtune.launchers.channels.pipes import Channel, Pipe, Switchboard, allow_open_files
+from mxtune.launchers.channels.running import Run, Wiring
 from mxtune.naming import name_some
 from mxtune.units import format_duration
-
-__all__ = ["ChannelLauncher", "Target"]
 
 _CONNECT_TIME = 180.0
 _FIRST_ROUNDS = 5
@@ -29,13 +27,15 @@ class ChannelLauncher(ABC):
 
     silence = 30.0  # after this many seconds without a heartbeat, each end gives the other up
     local = False
+    default_python = "python3"
     first_alone = False  # for a client that sets up keys on first use
 
     def __init__(self, reservation: Reservation) -> None:
         self.reservation = reservation
+        self.owner = self._mark("")  # for labelling the run's allocation
+        self.has_held = False
         self._switchboard = Switchboard()
         self._connections: dict[str, Connection] = {}
-        self._has_held = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -64,12 +64,19 @@ class ChannelLauncher(ABC):
         """How its peers reach a host."""
         return connection.target.address or str(connection.hello["hostname"])
 
+    def python_command(self, *arguments: str) -> list[str]:
+        """For a host. Only a shell there knows the home folder that a leading ``~/`` means."""
+        python = self.reservation.python or self.default_python
+        if python.startswith("~/"):
+            return ["sh", "-c", 'exec ~/"$@"', "sh", python.removeprefix("~/"), *arguments]
+        return [python, *arguments]
+
     def supervisor_command(self) -> list[str]:
-        return [self.reservation.python or "python3", *bootstrap.ARGUMENTS]
+        return self.python_command(*bootstrap.ARGUMENTS)
 
     def hold(self) -> tuple[Host, ...]:
-        self.reach_all(wait=self._has_held)
-        self._has_held = True
+        self.reach_all(wait=self.has_held)
+        self.has_held = True
         return self._hosts()
 
     def reach_all(self, wait: bool) -> None:
@@ -88,8 +95,8 @@ class ChannelLauncher(ABC):
             time.sleep(min(left, _LONGEST_PAUSE, 0.1 * 2 ** min(rounds, 10)))
 
     def run(self, job: Job) -> JobResult:
-        first = min(job.processes, key=lambda process: (process.host.slice_id, process.host.worker_id))
-        return self.run_wired(job, first.host.address)
+        first = min((process.host for process in job.processes), key=coordination.place)
+        return self.run_wired(job, first.address)
 
     def run_wired(self, job: Job, coordinator: str, network: int | None = None) -> JobResult:
         """Run a job whose coordinators are at `coordinator`, in the network of the process `network`."""
@@ -110,7 +117,7 @@ class ChannelLauncher(ABC):
             channels={name: connection.channel for name, connection in self._connections.items()},
             variables=variables,
             refusals=refusals,
-            port_seed=1 + int(self._owner(""), 16) % 10**6 + job.number,
+            port_seed=1 + int(self.owner, 16) % 10**6 + job.number,
             silence=self.silence,
             local=self.local,
             network=network,
@@ -127,21 +134,21 @@ class ChannelLauncher(ABC):
         try:
             self._switchboard.close_all()
         finally:
-            self._has_held = False
+            self.has_held = False
             self.let_go()
 
     def _platform(self, process: Process) -> Mapping[str, str]:
         platform: Mapping[str, str] = self._connections[process.host.name].hello.get("platform", {})
         return platform
 
-    def _owner(self, host: str) -> str:
+    def _mark(self, host: str) -> str:
         """Marks this run's processes on a host. It is the same on resume, and differs for a copy of the run."""
         parts = (self.reservation.name, os.path.realpath(self.reservation.state), host)
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     def _dial(self, target: Target) -> Channel:
         channel = self._switchboard.add(self.open(target))
-        channel.send(bootstrap.first_line(self._owner(target.name), self.silence, self.local))
+        channel.send(bootstrap.first_line(self._mark(target.name), self.silence, self.local))
         return channel
 
     def _connect(self, targets: Sequence[Target]) -> dict[str, str]:
@@ -167,7 +174,7 @@ class ChannelLauncher(ABC):
 
     def _unreachable(self, missing: Mapping[str, str]) -> str:
         why = next(iter(missing.values()))
-        waited = f" in {format_duration(self.reservation.queue_timeout)}" if self._has_held else ""
+        waited = f" in {format_duration(self.reservation.queue_timeout)}" if self.has_held else ""
         return f"cannot reach {name_some(missing)}{waited}: {why}; {self.advice(why)}"
 
     def _hosts(self) -> tuple[Host, ...]:
@@ -186,7 +193,7 @@ class ChannelLauncher(ABC):
             )
             for connection, (slice_id, worker_id), identity in zip(connections, places, identities, strict=True)
         )
-        return tuple(sorted(hosts, key=lambda host: (host.slice_id, host.worker_id)))
+        return tuple(sorted(hosts, key=coordination.place))
 
 
 def _identity(connection: Connection) -> str:

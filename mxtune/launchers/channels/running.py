@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from mxtune.jobs import HostResult, Job, JobResult, Process
-from mxtune.launchers.output import OUTPUT_NAME, Delivery, Output
-from mxtune.launchers.pipes import Channel, Listener, Switchboard
+from mxtune.launchers.channels.coordination import place
+from mxtune.launchers.channels.output import OUTPUT_NAME, Delivery, Output
+from mxtune.launchers.channels.pipes import Channel, Listener, Switchboard
 from mxtune.launchers.supervisor import wire
 from mxtune.units import format_duration
 
@@ -159,7 +160,7 @@ class Run:
 
     def _prepare(self) -> None:
         job, wiring = self._job, self._wiring
-        for process in sorted(job.processes, key=lambda process: (process.host.slice_id, process.host.worker_id)):
+        for process in sorted(job.processes, key=lambda process: place(process.host)):
             part = _Part(self, job, process, wiring.channels[process.host.name])
             self._parts.append(part)
             for waiting in (self.preparing, self.joining, self.running, self.unfinished):

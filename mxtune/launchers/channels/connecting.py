@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from mxtune.launchers.pipes import Channel, Listener, Switchboard
+from mxtune.launchers.channels.pipes import Channel, Listener, Switchboard
 from mxtune.launchers.supervisor.wire import Message
 from mxtune.units import format_duration
 

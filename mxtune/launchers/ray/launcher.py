@@ -14,22 +14,25 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from mxtune.errors import InputError, MxtuneError, SweepError
+from mxtune.launchers.allocation import CLIENT_TIME, ClientError, Queue, one_line
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.channels import ChannelLauncher, Target
-from mxtune.launchers.cluster_settings import RaySettings
-from mxtune.launchers.cluster_tpus import find_accelerator
-from mxtune.launchers.cluster_waiting import CLIENT_TIME, ClientError, Queue, one_line
-from mxtune.launchers.pipes import Pipe
+from mxtune.launchers.channels.connecting import Target
+from mxtune.launchers.channels.launcher import ChannelLauncher
+from mxtune.launchers.channels.pipes import Pipe
+from mxtune.launchers.settings import RaySettings
+from mxtune.launchers.tpus import find_accelerator
 
 _ACCESS = "check `address` in [ray], and that this machine has the cluster's versions of Ray and Python"
 
 
 class RayLauncher(ChannelLauncher):
+    default_python = ""  # the relay puts Ray's own in its place
+
     def __init__(self, reservation: Reservation, settings: RaySettings) -> None:
         super().__init__(reservation)
         self._settings, self._request = settings, _request(reservation, settings)
         self._address = settings.address or os.environ.get("RAY_ADDRESS") or "auto"
-        self._name = f"{reservation.name}-{self._owner('')[:6]}"
+        self._name = f"{reservation.name}-{self.owner[:6]}"
         self._client: _Client | None = None
         self._may_hold = False
 
@@ -60,10 +63,9 @@ class RayLauncher(ChannelLauncher):
     def open(self, target: Target) -> Pipe:
         (stdin, writer), (reader, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
         bundle = target.slice_id * self.reservation.hosts_per_slice + target.worker_id
-        arguments = self.supervisor_command()[1:]
         try:
             with contextlib.suppress(ClientError):  # the pipe then ends at once, and the next round finds out why
-                self._ask("open", bundle, self.reservation.python, arguments, handles=(stdin, stdout, stderr))
+                self._ask("open", bundle, self.supervisor_command(), handles=(stdin, stdout, stderr))
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)
@@ -123,11 +125,11 @@ class RayLauncher(ChannelLauncher):
 
 
 class _Client:
-    """The driver's end of the process in `ray_client`."""
+    """The driver's end of the process in client.py."""
 
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
-        code = "from mxtune.launchers.ray_client import main; main()"
+        code = "from mxtune.launchers.ray.client import main; main()"
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code, str(theirs.fileno())],

@@ -8,7 +8,7 @@ import yaml
 
 from mxtune.errors import InputError
 from mxtune.files import read_text
-from mxtune.launchers.cluster_waiting import one_line
+from mxtune.launchers.allocation import one_line
 
 Object = dict[str, Any]
 

@@ -8,6 +8,11 @@ from mxtune.jobs import Host
 Place = tuple[int, int]  # slice, worker
 
 
+def place(host: Host) -> Place:
+    """Hosts are ranked by it."""
+    return host.slice_id, host.worker_id
+
+
 def places(listed: Sequence[Place], platforms: Sequence[Mapping[str, str]]) -> list[Place]:
     """The platform's numbers where they are a reordering of those `listed`.
 
@@ -15,7 +20,7 @@ def places(listed: Sequence[Place], platforms: Sequence[Mapping[str, str]]) -> l
     """
 
     def numbers(name: str, column: int) -> list[list[int]]:
-        own = [place[column] for place in listed]
+        own = [each[column] for each in listed]
         texts = [platform.get(name, "").strip() for platform in platforms]
         return [[int(text) for text in texts], own] if all(text.isdecimal() for text in texts) else [own]
 

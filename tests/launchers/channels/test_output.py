@@ -1,7 +1,7 @@
 import pytest
 
-from mxtune.launchers import output
-from mxtune.launchers.output import Delivery, Output
+from mxtune.launchers.channels import output
+from mxtune.launchers.channels.output import Delivery, Output
 
 
 @pytest.fixture
@@ -35,6 +35,12 @@ def test_beyond_the_cap_lines_stay_whole_and_in_order(store, piece):
     assert stored == [line for line in lines if line in kept]
     assert {lines[0], lines[-1], *lines[500::1000]} <= kept
     assert lines[20000] not in kept
+
+
+@pytest.mark.parametrize("line", [b"\x1b[1mtook \x1b[0m1.5\n", b"took 1.5\r\n", b"10%\rtook 1.5\r20%\n"])
+def test_beyond_the_cap_a_line_is_matched_as_a_terminal_showed_it(store, line):
+    flood = b"noise\n" * 100000
+    assert b"\ntook 1.5\n" in store(flood + line + flood, [r"^took [\d.]+$"])
 
 
 def test_a_flood_of_errors_does_not_crowd_out_libtpus_lines(store):

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import yaml
 
 from mxtune.errors import InputError
+from mxtune.launchers.allocation import holder_script
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.cluster_settings import JobSetSettings
-from mxtune.launchers.cluster_tpus import count_chips, find_accelerator
-from mxtune.launchers.cluster_waiting import holder_script
-from mxtune.launchers.jobset_template import Object, read_template
-from mxtune.launchers.supervisor.masking import MASK, SHORTEST, secrets_in
+from mxtune.launchers.jobset.template import Object, read_template
+from mxtune.launchers.settings import JobSetSettings
+from mxtune.launchers.supervisor.masking import MASK, holds_secret
+from mxtune.launchers.tpus import count_chips, find_accelerator
 
 OWNER_LABEL = "mxtune/owner"
 DIGEST_ANNOTATION = "mxtune/digest"
@@ -26,6 +26,11 @@ _POLICY = "cloud.google.com/placement-policy-name"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 _PORTS = (8471, 8080)  # within a slice, and between slices
 _DYNAMIC_SLICING = re.compile(r"cloud\.google\.com/gke-tpu-(slice|partition)(-.*)?")
+# A template taken from another job has these, and they describe that job.
+_CONTROLLERS_OWN = re.compile(r"controller-uid|job-name|(batch\.kubernetes\.io|(alpha\.)?jobset\.sigs\.k8s\.io)/.*")
+_COORDINATION = re.compile(
+    r"MEGASCALE_(NUM_SLICES|SLICE_ID|COORDINATOR_ADDRESS)|JAX_(COORDINATOR_ADDRESS|NUM_PROCESSES|PROCESS_ID)"
+)
 
 
 def build_manifest(reservation: Reservation, settings: JobSetSettings, owner: str) -> Object:
@@ -34,13 +39,14 @@ def build_manifest(reservation: Reservation, settings: JobSetSettings, owner: st
     hosts = reservation.hosts_per_slice
     queue = {"kueue.x-k8s.io/queue-name": settings.queue} if settings.queue else {}
     digest = hashlib.sha256(json.dumps([pod, reservation.slices, hosts, queue], sort_keys=True).encode())
-    unheld = 0 if queue or settings.deadline else reservation.queue_timeout  # a Job's clock runs while its pods wait
+    # Unless Kueue holds it back, a Job's clock runs while its pods wait for nodes.
+    waiting = 0 if queue or settings.deadline else reservation.queue_timeout
     job = {
         "parallelism": hosts,
         "completions": hosts,
         "completionMode": "Indexed",
         "backoffLimit": 0,
-        "activeDeadlineSeconds": math.ceil(settings.most_seconds(reservation) + unheld),
+        "activeDeadlineSeconds": math.ceil(settings.most_seconds(reservation) + waiting),
         "template": pod,
     }
     return {
@@ -87,7 +93,7 @@ def to_yaml(manifest: Object) -> str:
     for container in (*spec["containers"], *spec.get("initContainers", [])):
         for variable in container.get("env", []):
             value = str(variable.get("value", ""))
-            if value and secrets_in({variable.get("name", ""): value * SHORTEST}):  # here, even a short one
+            if value and holds_secret(variable.get("name", ""), value):
                 variable["value"] = MASK.decode()
     return yaml.dump(shown, Dumper=_Dumper, sort_keys=False, width=math.inf)
 
@@ -110,6 +116,7 @@ def _pod(reservation: Reservation, settings: JobSetSettings) -> Object:
     try:
         _refuse_unsupported(pod)
         main = _take_main_container(spec, settings.image)
+        _forget_the_old_job(pod, main)
         _fill_container(main, settings.image, chips, holder_script(reservation.name, settings.idle))
         spec["containers"] = [main, *spec.get("containers", [])]
         _select_nodes(spec, settings, reservation.hosts_per_slice)
@@ -138,6 +145,7 @@ def _resources(container: Object) -> Object:
 
 
 def _take_main_container(spec: Object, image: str) -> Object:
+    """Remove the job's container from `spec`, found by the surest sign that any shows; else make a new one."""
     containers: list[Object] = spec.get("containers", [])
     signs = (
         lambda container: _TPU in _resources(container),
@@ -147,6 +155,18 @@ def _take_main_container(spec: Object, image: str) -> Object:
     )
     found = next((index for sign in signs for index, container in enumerate(containers) if sign(container)), None)
     return {"name": "mxtune"} | ({} if found is None else containers.pop(found))
+
+
+def _forget_the_old_job(pod: Object, container: Object) -> None:
+    """Its labels would make our Jobs invalid, and its variables would send our processes to its coordinator."""
+    for kind, marks in pod["metadata"].items():
+        pod["metadata"][kind] = {key: value for key, value in marks.items() if not _CONTROLLERS_OWN.fullmatch(key)}
+    if "env" in container:
+        container["env"] = [
+            variable
+            for variable in container["env"]
+            if "valueFrom" in variable or not _COORDINATION.fullmatch(variable.get("name", ""))
+        ]
 
 
 def _fill_container(container: Object, image: str, chips: int, script: str) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from mxtune.errors import SweepError
-from mxtune.launchers.cluster_settings import RaySettings
-from mxtune.launchers.ray import RayLauncher
+from mxtune.launchers.ray.launcher import RayLauncher
+from mxtune.launchers.settings import RaySettings
 from tests.launchers import cluster_checks as checks
-from tests.launchers.ray_rig import placement_groups, ray_cluster, variables_of_a_task
+from tests.launchers.ray.rig import placement_groups, ray_cluster, variables_of_a_task
 from tests.launchers.tools import STUBBORN, alive, meanwhile, printed_pids, shell_job, wait_for
 
 pytestmark = pytest.mark.isolated
@@ -45,8 +45,12 @@ def test_whole_slices_serve_every_launch_in_their_own_order(make, tmp_path, capf
 
 
 def test_the_queue_timeout_gives_back_the_slices_that_came(make):
-    with pytest.raises(SweepError, match=r"did not get its hosts in 10 s: the cluster has .* 16 TPU free"):
-        make(SLICES, slices=3, hosts_per_slice=2, queue_timeout=10).hold()
+    launcher = make(SLICES, slices=3, hosts_per_slice=2, queue_timeout=0)
+    with pytest.raises(SweepError, match=r"did not get its hosts in .*: the cluster has .* 16 TPU free"):
+        launcher.hold()
+    wait_for(lambda: len(placement_groups()) >= 2)
+    launcher.release()
+    wait_for(lambda: not placement_groups())
 
 
 def test_the_group_goes_once_no_driver_is_left(make):
@@ -60,7 +64,7 @@ def test_the_group_goes_once_no_driver_is_left(make):
 
 
 def test_the_group_goes_at_the_deadline_though_a_driver_is_there(make):
-    assert len(make({"deadline": 5}).acquire()) == 2
+    assert len(make({"deadline": 3}).acquire()) == 2
     wait_for(lambda: not placement_groups())
 
 

@@ -1,0 +1,1 @@
+"""The `jobset` launcher, for GKE."""
