@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from mxtune.engines.base import Request, Setup
@@ -52,12 +51,18 @@ def make_task(case: Case, slices: int, platform: str) -> Task:
     """A case in whole elements or tiles, whole parts and whole calls."""
     if case.op is None:
         raise InputError(f"case {case.name} has no op, which only the command engine can do without; give it one")
-    unit = (slices if case.op in SPLIT_OPS else 1) * (
-        1 if platform == "emulated" else TILE_BYTES // DTYPE_BYTES[case.dtype]
+    item_bytes = DTYPE_BYTES[case.dtype]
+    parts = slices if case.op in SPLIT_OPS else 1
+    unit = parts * (1 if platform == "emulated" else TILE_BYTES // item_bytes)
+    return Task(
+        name=case.name,
+        op=case.op,
+        dtype=case.dtype,
+        item_bytes=item_bytes,
+        elements=unit * max(1, round(case.bytes / item_bytes / unit)),
+        calls=max(1, round(case.calls)),
+        in_flight=case.in_flight,
     )
-    elements = unit * max(1, round(case.bytes / DTYPE_BYTES[case.dtype] / unit))
-    calls = max(1, round(case.calls))
-    return Task(name=case.name, op=case.op, dtype=case.dtype, elements=elements, calls=calls, in_flight=case.in_flight)
 
 
 def make_pace(platform: str, setup: Setup, settings: BenchmarkSettings) -> Pace:
@@ -80,7 +85,7 @@ def make_pace(platform: str, setup: Setup, settings: BenchmarkSettings) -> Pace:
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    """The worker's side of an engine."""
+    """Turns a sweep's cases into the worker's job, and its answers into a measurement."""
 
     setup: Setup
     settings: BenchmarkSettings
@@ -165,7 +170,3 @@ def run_worker(cluster: Cluster, job: Job, libtpu: str | None) -> Answers | Fail
             return host_failure("no-output", f"the worker on {host.host.name} ended without leaving its results", host)
         answers[host.host.name] = answer
     return answers
-
-
-def profile_path(folder: Path, run_name: str, host: str) -> Path:
-    return folder / "plugins" / "profile" / run_name / f"{host}.xplane.pb"

@@ -21,7 +21,6 @@ from mxtune.results import Failure, MeasuredOn, Measurement, Timing
 
 PROFILE_FOLDER = f"{SCRATCH}/out"
 
-_IN_FOLDER_IF_THERE = ("sh", "-c", 'cd "$1" 2>/dev/null; shift; exec "$@"', "sh")  # hosts may not share our files
 _A_PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -40,7 +39,8 @@ class CommandEngine:
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         """The job needs neither jax nor libtpu, nor even Python. On this machine libtpu is never loaded."""
         program = self._find_program() if cluster.local else self._settings.run[0]
-        is_python = _A_PYTHON.fullmatch(os.path.basename(program)) and (os.path.isabs(program) or "/" not in program)
+        runs_from_anywhere = program.startswith(("/", "~/")) or "/" not in program
+        is_python = runs_from_anywhere and _A_PYTHON.fullmatch(os.path.basename(program))
         if cluster.local and not is_python:
             return Inventory()
         offered = None if cluster.local else flag_sets
@@ -73,7 +73,7 @@ class CommandEngine:
         return self._setup.folder.absolute() / os.path.expanduser(self._settings.cwd or "")
 
     def _find_program(self) -> str:
-        folder, program = self._local_folder, self._settings.run[0]
+        folder, program = self._local_folder, os.path.expanduser(self._settings.run[0])
         if not folder.is_dir():
             raise InputError(f"[command] cwd: there is no folder {folder}; correct the path")
         path = self._setup.env.get("PATH", os.environ.get("PATH", os.defpath))
@@ -97,9 +97,10 @@ class CommandEngine:
             "MXTUNE_LAUNCH": request.name,
             "MXTUNE_PROFILE_DIR": PROFILE_FOLDER,
         }
-        argv, cwd = tuple(map(fill, self._settings.run)), str(self._local_folder) if local else self._settings.cwd
-        if cwd is None:
-            argv, cwd = (*_IN_FOLDER_IF_THERE, str(self._setup.folder.absolute()), *argv), "."
+        argv = tuple(map(fill, self._settings.run))
+        cwd = str(self._local_folder) if local else self._settings.cwd or "."
+        if not cwd.startswith(("/", "~")):
+            argv, cwd = _in_relative_folder(argv, self._setup.folder.absolute(), cwd), "."
         return Process(host=host, argv=argv, env=env, cwd=cwd)
 
     def _read(self, hosts: Sequence[HostResult]) -> Measurement | Failure:
@@ -126,6 +127,13 @@ class CommandEngine:
         if named := sorted({name for matches in found.values() for name in matches}):
             return f"the job printed no time for case {case}, only for {name_some(named)}; check the cases' names"
         return f"the job ended well, but nothing that it printed matches '{self._settings.metric}'; check the metric"
+
+
+def _in_relative_folder(argv: Sequence[str], start: Path, folder: str) -> tuple[str, ...]:
+    """`argv`, to run in `folder` under `start`; on a host that does not share our files, under where it begins."""
+    home = "~/" if argv[0].startswith("~/") else ""
+    script = f'cd "$1/$2" 2>/dev/null || cd "./$2" || exit; shift 2; exec {home}"$@"'
+    return "sh", "-c", script, "sh", str(start), folder, argv[0].removeprefix(home), *argv[1:]
 
 
 def _slowest(series: Sequence[Sequence[float]]) -> tuple[float, ...]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mxtune.engines.base import Inventory, Request, Setup
-from mxtune.engines.benchmark import Benchmark, profile_path, run_worker
+from mxtune.engines.benchmark import Benchmark, run_worker
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.preflight import Survey, survey_hosts
 from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
@@ -79,15 +79,7 @@ class EmulatedEngine:
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         if not cluster.local:
             self._check_remote(cluster)
-        elif not self._setup.env and (why := why_unavailable()):  # [env] may choose another libtpu
-            raise InputError(why)
-        survey = survey_hosts(
-            self._setup,
-            cluster,
-            flag_sets,
-            folder,
-            private_network=self._network(cluster),
-        )
+        survey = survey_hosts(self._setup, cluster, flag_sets, folder, private_network=self._network(cluster))
         _check_hosts(survey, cluster)
         versions = survey.versions(("libtpu",))
         self._libtpu = versions["libtpu"]
@@ -114,7 +106,7 @@ class EmulatedEngine:
             from mxtune.engines.emulated_profile import finish_profile
 
             for host in spec.profiled:
-                finish_profile(profile_path(request.folder, spec.run_name, host), host, **answers[host]["profile"])
+                finish_profile(request.folder / spec.profile_file(host), host, **answers[host]["profile"])
         return self._benchmark.measurement(answers)
 
     def _env(self, spec: Spec, rank: int, flags: FlagSet) -> dict[str, str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mxtune.files import write_atomic
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 
 _HOST_PLANE = "/host:CPU"
 _PICOSECONDS = 1000  # in a nanosecond

@@ -13,8 +13,6 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
 from mxtune.results import Failure, MeasuredOn, Measurement
 
-_WITHOUT_TPUS = 'rehearse with [cluster] platform = "cpu", or use engine = "emulated"'
-
 
 class JaxEngine:
     def __init__(self, setup: Setup, platform: str, settings: BenchmarkSettings) -> None:
@@ -28,11 +26,10 @@ class JaxEngine:
 
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         """Survey the hosts, then have them join once: only the runtime knows the slices and the device memory."""
-        if self._on_tpu and cluster.local:
-            raise InputError(f"one machine is not several TPU slices; name a [cluster] launcher, or {_WITHOUT_TPUS}")
         survey = survey_hosts(self._setup, cluster, flag_sets if self._on_tpu else None, folder)
         if self._on_tpu and (hosts := survey.hosts_without("has_tpu")):
-            raise InputError(f"found no TPU on {hosts}; {_WITHOUT_TPUS}")
+            fix = 'rehearse with [cluster] platform = "cpu", or use engine = "emulated"'
+            raise InputError(f"found no TPU on {hosts}; {fix}")
         packages = ("jax", "jaxlib", "libtpu") if self._on_tpu else ("jax", "jaxlib")
         survey.require(("jax", "jaxlib"), "install it, or name the job's own interpreter as [cluster] python")
         if self._on_tpu and (hosts := survey.hosts_without("has_libtpu")):

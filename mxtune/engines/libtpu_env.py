@@ -5,8 +5,8 @@ from mxtune.flags.table import VARIABLE
 from mxtune.jobs import SCRATCH
 
 
-def libtpu_env(flags: FlagSet | str) -> dict[str, str]:
-    """The log is streamed, since a host may vanish with its files, and these stay behind in the scratch folder.
+def libtpu_env(flags: FlagSet) -> dict[str, str]:
+    """The log is streamed, since a host may vanish with its files. libtpu's own log files are not brought back.
 
     The flags replace any that a host has, even when there are none: a launch runs with what its record says.
     """

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from mxtune.profiles.text import strip_colours
 from mxtune.units import KiB, MiB
 
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ufeff]")
 RUNTIME_LOG_LINE = re.compile(r"([IWEF])\d{4} [\d:.]+ +\d+ [\w.-]+\.(?:cc|h):\d+\] (.*\n?)")
 _DUMP = re.compile(rb"\*\*\* SIG[A-Z]+ [^\n]*received by PID")
@@ -16,7 +16,7 @@ _LONGEST_DUMP = 8 * MiB
 def plain_text(data: bytes) -> str:
     """Without colour codes or bad bytes; each redrawing of a progress line is a line of its own."""
     text = data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    return _CONTROLS.sub("", _ESCAPES.sub("", text))
+    return _CONTROLS.sub("", strip_colours(text))
 
 
 def read_output(path: Path) -> str:

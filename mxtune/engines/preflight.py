@@ -87,7 +87,7 @@ def stop_for(failure: Failure) -> MxtuneError:
     return SweepError(f"the check before the first launch failed: {failure.message}")
 
 
-def every_value(flag_sets: Sequence[FlagSet]) -> str:
+def _every_value(flag_sets: Sequence[FlagSet]) -> str:
     """One string that holds every value, the baseline's last. libtpu checks each occurrence of a flag."""
     words = [f"--{name}={flags.text(name)}" for flags in flag_sets for name in flags]
     return " ".join(reversed(dict.fromkeys(words)))
@@ -104,7 +104,7 @@ def survey_hosts(
 ) -> Survey:
     """Ask every host, or this machine once, what it has. Without `flag_sets`, libtpu is not loaded."""
     hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
-    offer = () if flag_sets is None else (every_value(flag_sets),)
+    offer = () if flag_sets is None else (_every_value(flag_sets),)
     processes = tuple(
         Process(
             host=host,

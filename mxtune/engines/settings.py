@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from mxtune.errors import suggest
 from mxtune.tables import Count, Rate, Table, Whole
 
-_SHELL_SYNTAX = re.compile(r"[|&;<>`\n]|\$[\w({]|^\s*\w+=")
+_SHELL_SYNTAX = re.compile(r"[|&;<>`\n]|\$[\w({]|^\s*\w+=|\*|\s~")
 
 
 class BenchmarkSettings(Table):

@@ -82,9 +82,8 @@ class JaxBackend:
         if file is None:
             yield {}
             return
-        with tempfile.TemporaryDirectory(
-            dir="."
-        ) as folder:  # jax names its file after the machine, which hosts may share
+        # jax names its file after the machine, which hosts may share
+        with tempfile.TemporaryDirectory(dir=".") as folder:
             jax.profiler.start_trace(folder, **_profiler_options())
             yield {}
             jax.profiler.stop_trace()

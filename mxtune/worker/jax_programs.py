@@ -63,7 +63,7 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh, out: PartitionSpec
 def shape(task: Task, slices: int) -> tuple[int, ...]:
     """A device's input: rows of 1024 where each part is then whole tiles. Other shapes get padded or copied."""
     part = task.elements // slices if task.op in SPLIT_OPS else task.elements
-    tiles = part * (task.input_bytes // task.elements) // TILE_BYTES
+    tiles = part * task.item_bytes // TILE_BYTES
     columns = math.gcd(tiles * TILE_COLUMNS, 1024)
     return task.elements // columns, columns
 

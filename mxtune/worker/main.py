@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from mxtune.worker.backend import Backend
 from mxtune.worker.spec import Spec
 from mxtune.worker.status import Progress, WorkerError, say
-from mxtune.worker.timing import Benchmark
+from mxtune.worker.timing import TimingLoop
 
 
 def main() -> NoReturn:
@@ -33,7 +33,7 @@ def main() -> NoReturn:
     os._exit(status)  # the runtimes' exit handlers would wait for peers that may be gone
 
 
-def _dispatch(command: str, who: str = "", flags: str | None = None) -> None:
+def _dispatch(command: str, who: str, flags: str | None = None) -> None:
     if command == "survey":
         from mxtune.worker.survey import survey
 
@@ -49,11 +49,11 @@ def _launch(spec: Spec, rank: int, measure: bool) -> None:
     progress.join()
     answer: dict[str, Any] = {"devices": backend.devices, "hardware": backend.hardware, "memory": backend.memory}
     if measure:
-        benchmark = Benchmark(spec, backend, progress)
-        answer["cases"] = benchmark.time_cases()
+        loop = TimingLoop(spec, backend, progress)
+        answer["cases"] = loop.time_cases()
         if spec.profiled:
-            file = _output("plugins", "profile", spec.run_name, f"{host}.xplane.pb") if host in spec.profiled else None
-            answer["profile"] = benchmark.profile_steps(file)
+            file = _output(spec.profile_file(host)) if host in spec.profiled else None
+            answer["profile"] = loop.profile_steps(file)
     _answer(host, answer)
     progress.begin("leaving")
     backend.leave()
@@ -70,10 +70,10 @@ def _join(spec: Spec, rank: int, progress: Progress) -> Backend:
 
 
 def _answer(host: str, answer: dict[str, Any]) -> None:
-    _output("results", f"{host}.json").write_text(json.dumps({"version": 1, **answer}))
+    _output(f"results/{host}.json").write_text(json.dumps({"version": 1, **answer}))
 
 
-def _output(*parts: str) -> Path:
-    path = Path("out", *parts)
+def _output(name: str) -> Path:
+    path = Path("out", name)
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "u32": 4, "s8": 1, "u8": 1}
 TILE_BYTES, TILE_COLUMNS = 4096, 128  # under jax, each part of an input is whole tiles, as a TPU stores it
 SPLIT_OPS = ("reduce_scatter", "all_to_all")  # their input is one equal part for each slice
 
@@ -16,13 +15,14 @@ class Task:
     name: str
     op: str
     dtype: str
+    item_bytes: int
     elements: int
     calls: int = 1
     in_flight: int = 1
 
     @property
     def input_bytes(self) -> int:
-        return self.elements * ITEM_BYTES[self.dtype]
+        return self.elements * self.item_bytes
 
     def output_elements(self, slices: int) -> int:
         if self.op == "reduce_scatter":
@@ -30,7 +30,7 @@ class Task:
         return self.elements * slices if self.op == "all_gather" else self.elements
 
     def output_bytes(self, slices: int) -> int:
-        return self.output_elements(slices) * ITEM_BYTES[self.dtype]
+        return self.output_elements(slices) * self.item_bytes
 
     def footprint(self, slices: int) -> int:
         """Device memory for a group's inputs, scratch and outputs, and the outputs of the group queued behind it."""
@@ -75,6 +75,10 @@ class Spec:
     @property
     def hosts_per_slice(self) -> int:
         return len(self.hosts) // self.slices
+
+    def profile_file(self, host: str) -> str:
+        """Within the launch's folder, where XProf looks for it."""
+        return f"plugins/profile/{self.run_name}/{host}.xplane.pb"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

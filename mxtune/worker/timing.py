@@ -21,7 +21,7 @@ def has_settled(history: Sequence[float], pace: Pace) -> bool:
     return statistics.median(history[-pace.window :]) >= before * (1 - pace.tolerance)
 
 
-class Benchmark:
+class TimingLoop:
     def __init__(
         self, spec: Spec, backend: Backend, progress: Progress, clock: Callable[[], float] = time.perf_counter
     ) -> None:
@@ -29,6 +29,7 @@ class Benchmark:
         self._tasks = sorted(spec.tasks, key=lambda task: task.op == "permute")  # a permute can slow what follows it
         self._programs = {task: backend.program(task) for task in self._tasks}
         self._call_seconds: dict[Task, float] = {}
+        # Where the cases do not fit in memory together, each is unloaded after its turn.
         self._cramped = self._any(2 * sum(task.footprint(spec.slices) for task in self._tasks) > backend.memory)
 
     def time_cases(self) -> dict[str, dict[str, Any]]:

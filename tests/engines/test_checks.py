@@ -103,9 +103,11 @@ def test_device_memory_counts_outputs_and_calls_in_flight(tmp_path):
         on_tpus(gather, slices=16).check(PretendHosts(16).cluster, FLAGS, tmp_path)
 
 
-def test_one_machine_is_not_tpu_slices(tmp_path):
-    with local_cluster(tmp_path) as cluster, pytest.raises(InputError, match="not several TPU slices"):
-        on_tpus().check(cluster, FLAGS, tmp_path)
+def test_a_rehearsal_on_cpus_needs_no_tpu_and_asks_no_libtpu(tmp_path):
+    hosts = PretendHosts(h0={"has_tpu": False, "has_libtpu": False, **versions(libtpu=None)})
+    inventory = JaxEngine(make_setup(CASE), "cpu", BenchmarkSettings()).check(hosts.cluster, FLAGS, tmp_path)
+    assert set(inventory.versions) == {"jax", "jaxlib"}
+    assert "megascale_chunk_size" not in repr(hosts.jobs[0].processes)
 
 
 def test_each_sample_is_the_slowest_hosts(tmp_path):

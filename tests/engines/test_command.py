@@ -62,11 +62,29 @@ def test_remote_hosts_need_not_have_the_sweep_files_folder(tmp_path):
 
 
 @pytest.mark.parametrize("local", [True, False])
-def test_cwd(tmp_path, local):
+@pytest.mark.parametrize("cwd", ["a b", "{folder}/a b", "~/a b"])
+@pytest.mark.parametrize("program", ["./show", "~/a b/show"])
+def test_paths_start_at_the_sweep_file_or_at_home(tmp_path, monkeypatch, local, cwd, program):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a b").mkdir()
     (tmp_path / "a b" / "time").write_text("took 7")
-    outcome = launch(tmp_path, "cat time", local=local, cwd="a b" if local else str(tmp_path / "a b"))
-    assert measured(outcome).seconds == {"job": 7}
+    (tmp_path / "a b" / "show").write_text('#!/bin/sh\ncat "$1"')
+    (tmp_path / "a b" / "show").chmod(0o755)
+    engine = make_engine(tmp_path, "", run=[program, "time"], cwd=cwd.format(folder=tmp_path))
+    with local_cluster(tmp_path, local=local) as cluster:
+        if local:
+            engine.check(cluster, [FlagSet()], tmp_path)
+        assert measured(engine.measure(cluster, make_request(tmp_path))).seconds == {"job": 7}
+
+
+def test_on_a_host_without_our_files_a_relative_cwd_starts_where_it_logs_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    engine = make_engine(tmp_path / "only-on-the-driver", "cat time", cwd="src")
+    with local_cluster(tmp_path, local=False) as cluster:
+        assert "./src" in engine.measure(cluster, make_request(tmp_path)).message
+        (tmp_path / "src").mkdir()
+        (tmp_path / "src" / "time").write_text("took 7")
+        assert measured(engine.measure(cluster, make_request(tmp_path))).seconds == {"job": 7}
 
 
 @pytest.mark.parametrize("local", [True, False])

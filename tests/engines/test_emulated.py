@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -16,7 +17,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.profiles.collectives import job_shape
 from mxtune.profiles.logs import read_logs
 from mxtune.profiles.read import read_profiles
-from mxtune.profiles.xplane_schema import XSpace
+from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import MiB
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured, output_of, with_fault
@@ -147,12 +148,6 @@ def spoil(program):
     program._sources[-1][-1] += rank
 EmulatedProgram.load = spoil
 """
-FREEZE = """
-import os, signal
-from mxtune.worker.emulated_backend import EmulatedProgram
-if rank == 1:
-    EmulatedProgram.is_correct = lambda program: os.kill(os.getpid(), signal.SIGSTOP)
-"""
 ROUTE_OUT = """
 from mxtune.worker import machine
 machine.way_out = lambda: "a route out through eth0"
@@ -160,16 +155,38 @@ machine.way_out = lambda: "a route out through eth0"
 
 
 @pytest.mark.parametrize(
-    ("fault", "timeouts", "kind", "words"),
+    ("fault", "kind", "words"),
     [
-        (WRONG_INPUT, {}, "wrong-result", "case small gave wrong numbers"),
-        (FREEZE, {"run_timeout": 15}, "hung", "slice 1 (slice1-host0) hung at case small"),
-        (ROUTE_OUT, {}, "crashed", "needs a private network"),
+        (WRONG_INPUT, "wrong-result", "case small gave wrong numbers"),
+        (ROUTE_OUT, "crashed", "needs a private network"),
     ],
-    ids=["wrong", "frozen", "route"],
+    ids=["wrong", "route"],
 )
-def test_faults(tmp_path, fault, timeouts, kind, words):
+def test_faults(tmp_path, fault, kind, words):
     with local_cluster(tmp_path) as cluster:
-        failure = make_engine(SMALL, **timeouts).measure(with_fault(cluster, fault), make_request(tmp_path))
+        failure = make_engine(SMALL).measure(with_fault(cluster, fault), make_request(tmp_path))
     assert failure.kind == kind
     assert words in failure.message
+
+
+FREEZE = """
+import os, signal
+from mxtune.worker import status
+from mxtune.worker.emulated_backend import EmulatedProgram
+if rank == 0:
+    status.STALL_SECONDS = 0.1
+is_correct = EmulatedProgram.is_correct
+def freeze(program):
+    status.say("about to check")
+    return os.kill(os.getpid(), signal.SIGSTOP) if rank == 1 else is_correct(program)
+EmulatedProgram.is_correct = freeze
+"""
+
+
+def test_a_frozen_slice_is_named(tmp_path):
+    """The run timeout counts from just before the freeze, so that it can be short however slow the machine is."""
+    with local_cluster(tmp_path) as cluster:
+        hasty = replace(cluster, run=lambda job: cluster.run(replace(job, joined_marker="to check", run_timeout=2)))
+        failure = make_engine(SMALL).measure(with_fault(hasty, FREEZE), make_request(tmp_path))
+    assert failure.kind == "hung"
+    assert "slice 1 (slice1-host0) hung at case small" in failure.message

@@ -4,7 +4,6 @@ import pytest
 
 from mxtune.engines.jax import JaxEngine
 from mxtune.engines.settings import BenchmarkSettings
-from mxtune.flags.flagset import FlagSet
 from mxtune.profiles.read import read_profiles
 from mxtune.workload import COLLECTIVES, Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured, with_fault
@@ -12,6 +11,15 @@ from tests.engines.rig import local_cluster, make_request, make_setup, measured,
 pytestmark = pytest.mark.isolated
 
 SMALL = Case(name="small", op="all_reduce", bytes=1000)
+SHOW_PROGRAM = """
+from mxtune.worker.jax_backend import JaxProgram
+is_correct = JaxProgram.is_correct
+def show(program):
+    with open(f"out/program{rank}", "a") as file:
+        file.write(program._collective.lower(program._inputs).as_text(debug_info=True))
+    return is_correct(program)
+JaxProgram.is_correct = show
+"""
 
 
 def make_engine(*cases, cpu_devices=1, **setup):
@@ -24,7 +32,8 @@ def test_every_collective_on_several_hosts_and_devices_a_slice(tmp_path, monkeyp
     cases = [Case(name=op, op=op, bytes=100_000, dtype="bf16", in_flight=2) for op in COLLECTIVES]
     request = make_request(tmp_path, profile=True)
     with local_cluster(tmp_path, 2, 2) as cluster:
-        measurement = measured(make_engine(*cases, hosts_per_slice=2, cpu_devices=2).measure(cluster, request))
+        engine = make_engine(*cases, hosts_per_slice=2, cpu_devices=2)
+        measurement = measured(engine.measure(with_fault(cluster, SHOW_PROGRAM), request))
     assert measurement.devices_per_host == 2
     for timing in measurement.timings.values():
         assert (len(timing.samples), timing.warmup) == (3, 2)
@@ -33,32 +42,9 @@ def test_every_collective_on_several_hosts_and_devices_a_slice(tmp_path, monkeyp
     files = sorted(request.folder.glob("plugins/profile/launch-1/*"))
     assert [file.name for file in files] == ["slice0-host0.xplane.pb", "slice1-host0.xplane.pb"]
     assert all(profile.steps >= 2 for profile in read_profiles(files))
-
-
-def test_the_check_joins_once(tmp_path):
-    with local_cluster(tmp_path) as cluster:
-        inventory = make_engine(SMALL).check(cluster, [FlagSet({"no_flag_acts_on_a_cpu": 1})], tmp_path)
-    assert set(inventory.versions) == {"jax", "jaxlib"}
-    assert "CPU" in inventory.hardware
-
-
-SHOW_PROGRAM = """
-from mxtune.worker.jax_backend import JaxProgram
-def show(program):
-    with open(f"out/program{rank}", "w") as file:
-        file.write(program._collective.lower(program._inputs).as_text(debug_info=True))
-    return True
-JaxProgram.is_correct = show
-"""
-
-
-def test_all_hosts_compile_the_very_same_program(tmp_path):
-    request = make_request(tmp_path)
-    with local_cluster(tmp_path) as cluster:
-        measured(make_engine(SMALL).measure(with_fault(cluster, SHOW_PROGRAM), request))
-    first, second = ((request.folder / f"program{rank}").read_text() for rank in (0, 1))
-    assert "jax_programs.py" in first
-    assert first == second
+    programs = {(request.folder / f"program{rank}").read_text() for rank in range(4)}
+    assert len(programs) == 1, "hosts whose programs differ, even in a source path, may wait for each other for ever"
+    assert "jax_programs.py" in programs.pop()
 
 
 ALONE = "import jax\njax.devices = lambda platform: jax.local_devices(backend=platform)"

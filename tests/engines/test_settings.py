@@ -10,6 +10,8 @@ from mxtune.engines.settings import BenchmarkSettings, CommandSettings, Emulated
         (["python3", "train.py", "--steps", 20], ("python3", "train.py", "--steps", "20")),
         ("python3 'my train.py' steps=20", ("python3", "my train.py", "steps=20")),
         ("cd src && python3 train.py", ("sh", "-c", "cd src && python3 train.py")),
+        ("./train ~/data", ("sh", "-c", "./train ~/data")),
+        ("./train data/*.txt", ("sh", "-c", "./train data/*.txt")),
         ("STEPS=20 ./train", ("sh", "-c", "STEPS=20 ./train")),
         ("./train $MXTUNE_LAUNCH", ("sh", "-c", "./train $MXTUNE_LAUNCH")),
     ],

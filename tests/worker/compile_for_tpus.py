@@ -25,8 +25,9 @@ def compile_task(topology, slices, task, whole):
     inputs = jax.eval_shape(make)
     texts = {"devices": len(devices), "collective": hlo(collective, mesh, inputs)}
     if whole:
-        texts["inputs"] = hlo(make, mesh)
         texts["check"] = hlo(jax_programs.check_program(task, mesh), mesh, jax.eval_shape(collective, inputs))
+    if whole and task.op == "all_reduce":  # these two are the same for every op
+        texts["inputs"] = hlo(make, mesh)
         texts["highest"] = hlo(jax_programs.highest_program(mesh), mesh, np.zeros(mesh.size, np.float32))
     return texts
 

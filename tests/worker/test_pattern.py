@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtune.worker import pattern
-from mxtune.worker.spec import ITEM_BYTES, Task
-from mxtune.workload import COLLECTIVES, DTYPE_BYTES
+from mxtune.worker.spec import Task
+from mxtune.workload import COLLECTIVES
 
 
 def inputs(slices, elements, salt=0):
@@ -17,7 +17,7 @@ def inputs(slices, elements, salt=0):
 @given(st.sampled_from(list(COLLECTIVES)), st.integers(2, 9), st.integers(1, 600), st.integers(0, 50), st.data())
 def test_expected_is_what_the_collective_gives(op, slices, part, salt, data):
     receiver = data.draw(st.integers(0, slices - 1))
-    task = Task(name="", op=op, dtype="f32", elements=slices * part)
+    task = Task(name="", op=op, dtype="f32", item_bytes=4, elements=slices * part)
     sent = inputs(slices, task.elements, salt)
     mine = sent.reshape(slices, slices, part)[:, receiver]
     truth = {
@@ -40,7 +40,3 @@ def test_sums_are_exact_in_bf16_and_every_slip_shows(slices):
     assert len({row.tobytes() for row in sent}) == slices
     assert not np.array_equal(sent[:, :2048], sent[:, 2048:])
     assert not np.array_equal(sent, inputs(slices, 4096, salt=1))
-
-
-def test_the_worker_knows_every_dtype():
-    assert ITEM_BYTES == DTYPE_BYTES

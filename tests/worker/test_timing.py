@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mxtune.engines.benchmark import CPU_PACE, TPU_PACE
 from mxtune.worker.spec import Spec, Task
 from mxtune.worker.status import WorkerError
-from mxtune.worker.timing import Benchmark
+from mxtune.worker.timing import TimingLoop
 
-REDUCE = Task(name="reduce", op="all_reduce", dtype="f32", elements=1024)
+REDUCE = Task(name="reduce", op="all_reduce", dtype="f32", item_bytes=4, elements=1024)
 
 
 class Host:
@@ -22,7 +22,7 @@ class Host:
         self.cost, self.highest, self.memory, self.correct = cost, peers, memory, correct
         self.now, self.calls, self.runs, self.steps, self.loaded, self.most_loaded = 0.0, 0, [], [], set(), 0
         spec = Spec(platform="", slices=2, hosts=("a", "b"), tasks=tasks, pace=pace, start_timeout=1, run_timeout=1)
-        self.benchmark = Benchmark(spec, self, self, clock=lambda: self.now)
+        self.loop = TimingLoop(spec, self, self, clock=lambda: self.now)
 
     def tick(self):
         pass
@@ -66,7 +66,7 @@ class Program:
 
 
 def timed(*tasks, **options):
-    return Host(*(tasks or [REDUCE]), **options).benchmark.time_cases()["reduce"]
+    return Host(*(tasks or [REDUCE]), **options).loop.time_cases()["reduce"]
 
 
 def test_the_first_call_is_apart_and_samples_are_per_call():
@@ -100,8 +100,8 @@ def test_hosts_with_different_clocks_make_the_same_calls(slowest, pace):
     for own in (1e-4, 3.0):
         agreed = (slowest[at % 7] for at in range(10**6))
         host = Host(REDUCE, cost=lambda call, own=own: own, pace=pace, peers=lambda _, agreed=agreed: next(agreed))
-        host.benchmark.time_cases()
-        host.benchmark.profile_steps(None)
+        host.loop.time_cases()
+        host.loop.profile_steps(None)
         runs.append(host.runs)
     assert runs[0] == runs[1]
 
@@ -113,8 +113,8 @@ def test_wrong_numbers_are_never_reported():
 
 def profiled(*tasks, **options):
     host = Host(*tasks, **options)
-    host.benchmark.time_cases()
-    host.benchmark.profile_steps(None)
+    host.loop.time_cases()
+    host.loop.profile_steps(None)
     return host
 
 

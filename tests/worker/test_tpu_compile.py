@@ -78,7 +78,9 @@ def test_every_case_is_exactly_its_transfer(tmp_path, topology):
         assert_links_like_devices(hlo, case.op, slices, texts["devices"] // slices)
         assert hlo.rindex(" send(") < hlo.index(" recv-done("), "the calls of a group must overlap"
         if whole:
-            assert sends(texts["inputs"] + texts["check"]) == []
+            assert sends(texts["check"]) == []
+        if whole and case.op == "all_reduce":
+            assert sends(texts["inputs"]) == []
             assert [kind for kind, _, _ in sends(texts["highest"])] == ["ALL_REDUCE"]
 
 
