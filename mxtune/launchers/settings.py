@@ -41,6 +41,13 @@ def _words(value: object) -> object:
     return [word for item in items for word in (_split(item) if _OPTION_AND_VALUE.match(str(item)) else [item])]
 
 
+def _starts_with_an_option(words: tuple[str, ...]) -> tuple[str, ...]:
+    """A client would take a bare first word for its host, its script or its command."""
+    if words and not words[0].startswith("-"):
+        raise ValueError(f"{words[0]!r} is not an option; write it with its dashes, as on the command line")
+    return words
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -90,7 +97,8 @@ Namespace = Annotated[str, _shaped(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "use u
 Label = Annotated[
     str, _shaped(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?", "use up to 63 letters, digits and inner '-_.'")
 ]
-Options = Annotated[tuple[Annotated[str, AfterValidator(_argument)], ...], BeforeValidator(_words)]
+Argument = Annotated[str, AfterValidator(_argument)]
+Options = Annotated[tuple[Argument, ...], BeforeValidator(_words), AfterValidator(_starts_with_an_option)]
 Tpu = Annotated[str, AfterValidator(lambda name: find_accelerator(name).gke)]
 Topology = Annotated[str, BeforeValidator(parse_topology)]
 Name = Annotated[str, AfterValidator(_name)]

@@ -1,4 +1,4 @@
-"""The three tables, and what their launchers do before they meet a cluster."""
+"""The launchers' tables, and what the launchers do before they meet a cluster."""
 
 import importlib.util
 import re
@@ -52,6 +52,8 @@ def test_a_number_is_a_word_and_an_ssh_setting_stays_whole():
         (RaySettings, {"accelerator": "v6e", "topology": "4x4", "resources": {"TPU": 1}}, "every chip"),
         (SlurmSettings, {"options": ["--time=5"]}, "set `deadline`"),
         (SlurmSettings, {"options": ["--comment 'a"]}, "unclosed quote; close it"),
+        (SlurmSettings, {"options": ["qos=high"]}, "'qos=high' is not an option"),
+        (SshSettings, {"options": "ssh -p 2222"}, "'ssh' is not an option"),
         (SlurmSettings, {"options": ["-N4"]}, "set `slices`"),
         (SlurmSettings, {"srun_options": ["--export=A=eth1,eth2"]}, "put variables in [env]"),
     ],
