@@ -15,7 +15,7 @@ from mxtune.search.problem import Observation, Problem
 from mxtune.search.study import Search
 from mxtune.workload import COLLECTIVES, Case, step_seconds
 
-FIRST_SEED = 1000  # the search's constants were chosen on seeds under 100
+FIRST_SEED = 10_000  # the search was designed, and its constants chosen, on seeds under 2,000
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,12 @@ class Row:
     family: Callable[[int], Job]
     launches: int
     target: float | None = None
-    jobs: int = 30
+    jobs: int = 50
 
 
 ROWS = {
-    "ruled": Row(search_jobs.ruled, 12, 0.01, jobs=100),
+    "ruled": Row(search_jobs.ruled, 12, 0.01, jobs=200),
+    "ruled-exactly": Row(search_jobs.ruled_exactly, 12, 0.01),
     "starved": Row(search_jobs.starved, 16, 0.015),
     "starved-silently": Row(search_jobs.starved_silently, 16, 0.015),
     "sixth-flag": Row(search_jobs.sixth_flag, 20, 0.015, jobs=100),
@@ -46,7 +47,7 @@ def noise_for(job: Job) -> Noise:
 
 
 def searched(job: Job, launches: int, sampler: str = "model") -> tuple[Search, list[Observation]]:
-    search, noise = Search(replace(job.problem, launches=launches, sampler=sampler)), noise_for(job)
+    search, noise = Search(replace(job.problem, sampler=sampler)), noise_for(job)
     history: list[Observation] = []
     while len(history) < launches and (changes := search.propose()) is not None:
         history.append(job.launch(changes, noise))
@@ -107,7 +108,7 @@ def choice_seconds(sampler: str, cases: int = 50, launches: int = 200) -> float:
     rng = np.random.default_rng(0)
     ops = list(COLLECTIVES)
     workload = tuple(Case(name=f"case{at}", op=ops[at % len(ops)], bytes=(at + 1) << 21) for at in range(cases))
-    problem = Problem(cases=workload, slices=4, on_tpu=True, launches=launches + 3, sampler=sampler)
+    problem = Problem(cases=workload, slices=4, on_tpu=True, sampler=sampler)
     job, noise = search_jobs.with_cases(problem), Noise(rng)
     history = [job.launch(job.space.changes(setting), noise) for setting in job.space.pool[:launches]]
     search, slowest = Search(problem, None, history), 0.0

@@ -8,18 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mxtune import sharding
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.results import PremapEvidence
 from mxtune.search.problem import Observation, Problem
-from mxtune.search.space import LAYOUT_FLAGS, Auto, Choices, Settings, Space
+from mxtune.search.space import LAYOUT_FLAGS, Auto, Choices, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 
-Floats = NDArray[np.float64]
 Times = Callable[[Space, Settings], Floats]  # one case's true seconds in each setting
 Law = Callable[[Floats, Floats, Floats], Floats]  # seconds from pieces, DMA size and a factor on the cost of a piece
 
@@ -181,6 +179,32 @@ def ruled(seed: int) -> Job:
     problem = _workload(rng)
     laws = LAWS[seed % len(LAWS)](rng, problem.slices)
     return Job(replace(problem, seed=seed), {case.name: _timed(case, laws(case)) for case in problem.cases})
+
+
+def ruled_exactly(seed: int, dma_acts: bool = True) -> Job:
+    """Times depend on the rule's pieces and reads and on nothing else: by a bowl, or by the slowest of two stages."""
+    rng = np.random.default_rng([seed, 11])
+    problem = _workload(rng)
+    rate, each, read = _between(rng, 1e10, 4e10), _between(rng, 1e-5, 5e-4), _between(rng, 5e-6, 1e-4)
+    flow, dma_rate = _between(rng, 2e9, 1e10), _between(rng, 1e10, 5e10)
+    sizes = [_between(rng, 512 * KiB, 32 * MiB) for _ in range(2)]
+
+    def timed(case: Case) -> Times:
+        wire = case.sent_bytes(problem.slices) / rate
+        best_pieces, best_reads = (max(1, case.bytes / size * _between(rng, 0.5, 2)) for size in sizes)
+        steep, dma_steep = _between(rng, 0.015, 0.06), _between(rng, 0.003, 0.02) * dma_acts
+
+        def seconds(space: Space, settings: Settings) -> Floats:
+            pieces, reads, largest = space.layouts(case, settings).T
+            if seed % 2:
+                bowls = steep * np.log2(pieces / best_pieces) ** 2 + dma_steep * np.log2(reads / best_reads) ** 2
+                return (2e-4 + wire) * (1 + bowls)
+            reading = (read * reads + case.bytes / reads / dma_rate) * dma_acts
+            return 2e-4 + np.maximum(wire, each * pieces) + 0.3 * each * pieces + reading + largest / flow
+
+        return seconds
+
+    return Job(replace(problem, seed=seed), {case.name: timed(case) for case in problem.cases})
 
 
 def starved(seed: int) -> Job:

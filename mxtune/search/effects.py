@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mxtune.flags.flagset import FlagValue
-from mxtune.search.choose import candidate_setting
+from mxtune.search.candidate import candidate_setting
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Observation, Problem
 

@@ -9,8 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from mxtune.search.kernels import Floats
-from mxtune.search.space import Settings, Space
+from mxtune.search.space import Floats, Settings, Space
 
 PAIR, LUCK = 0.03, 0.03  # against 1 for a single flag's value
 

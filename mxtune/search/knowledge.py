@@ -10,11 +10,10 @@ from mxtune import sharding
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PREMAP
 from mxtune.search.failures import Blame
-from mxtune.search.kernels import Floats
+from mxtune.search.model.surrogate import Surrogate
 from mxtune.search.premap import pool_of, size_premap
 from mxtune.search.problem import Observation, Problem
-from mxtune.search.space import LAYOUT_FLAGS, Mask, Settings, Space
-from mxtune.search.surrogate import Surrogate
+from mxtune.search.space import LAYOUT_FLAGS, Floats, Mask, Settings, Space
 
 
 class Knowledge:
@@ -54,7 +53,7 @@ class Knowledge:
         for launch in (each for each in self.history if each.pieces):
             flags = self.problem.baseline.merged(launch.changes)
             for case in self.problem.cases:
-                recompiled = flags.get(HOST_REDUCTION, True) is not True and case.op in ("all_reduce", "reduce_scatter")
+                recompiled = flags.switch(HOST_REDUCTION) is False and case.op in ("all_reduce", "reduce_scatter")
                 if case.op and case.name in launch.pieces and not recompiled:
                     expected = sharding.pieces(case, flags, self.problem.slices, self.problem.libtpu)
                     if launch.pieces[case.name] != expected:
@@ -63,8 +62,9 @@ class Knowledge:
 
     def signatures(self, settings: Settings) -> NDArray[np.uint64]:
         """Equal for settings that differ in name only, as far as the sharding rule is still believed."""
-        raw = LAYOUT_FLAGS if self.disagreements else self.model.doubted() if self.model else ()
-        return self.space.signatures(settings, raw)
+        if self.disagreements or (self.model and self.model.rule_fails):
+            return self.space.signatures(settings, LAYOUT_FLAGS)
+        return self.space.signatures(settings, self.model.doubted if self.model else ())
 
     def risk(self, settings: Settings) -> Floats:
         """The chance that each setting fails."""

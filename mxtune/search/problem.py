@@ -24,7 +24,6 @@ class Problem:
     own_job: bool = False
     libtpu: str | None = None
     budget: MemoryBudget = field(default_factory=MemoryBudget)
-    launches: int = 20
     seed: int = 0
     sampler: str = "model"
 

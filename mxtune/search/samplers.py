@@ -10,8 +10,8 @@ from optuna.trial import FrozenTrial, create_trial
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, PREMAP
-from mxtune.search.choose import next_setting
 from mxtune.search.knowledge import Knowledge
+from mxtune.search.next_launch import next_setting
 from mxtune.search.space import Dimension, Settings, Space, distinct_rows, entries, generator
 from mxtune.workload import step_seconds
 

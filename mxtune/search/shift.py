@@ -7,7 +7,7 @@ from itertools import combinations, product
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from mxtune.search.space import Floats
 
 NOISES = np.geomspace(0.0005, 2, 38)  # standard deviations of log time
 NOISE_PRIOR = (math.log(0.04), 1.3)  # the mean and deviation of their log

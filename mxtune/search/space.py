@@ -19,6 +19,7 @@ from mxtune import sharding
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import (
+    DMA_SIZE,
     FLAGS,
     HOST_REDUCTION,
     PIECE_LIMIT,
@@ -36,9 +37,11 @@ if TYPE_CHECKING:
 
 Settings = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 
 POOL_LIMIT = 30_000  # a larger space is sampled, not listed
 LAYOUT_FLAGS = tuple(name for name in FLAGS if name != PREMAP.name)
+CUTTING_FLAGS = tuple(name for name in LAYOUT_FLAGS if name != DMA_SIZE.name)  # those that decide the pieces
 LIMITS = (
     f"shards stay at least {SHARD_TO_THRESHOLD} times the sparse threshold, pieces under {format_size(PIECE_LIMIT)}"
     " and premap within host memory"
@@ -120,7 +123,7 @@ class Space:
         self.columns = {dimension.name: column for column, dimension in enumerate(self.dimensions)}
         self.shape = tuple(len(dimension.values) for dimension in self.dimensions)
         self.home = np.array([dimension.home for dimension in self.dimensions], dtype=np.int64)
-        self._layouts: dict[tuple[object, ...], NDArray[np.float64]] = {}
+        self._layouts: dict[tuple[object, ...], Floats] = {}
         self._sizes: dict[tuple[object, ...], FlagSet] = {}
 
     def changes(self, setting: Settings) -> FlagSet:
@@ -137,16 +140,16 @@ class Space:
             setting[self.columns[name]] = index
         return setting
 
-    def sizes(self, name: str, settings: Settings) -> NDArray[np.float64]:
+    def sizes(self, name: str, settings: Settings) -> Floats:
         """The value in force for one of the five flags, in each setting."""
         if name not in self.columns:
             return np.full(len(settings), float(self.problem.baseline.size(FLAGS[name], self.problem.libtpu)))
         column = self.columns[name]
         return np.array(self.dimensions[column].values, dtype=float)[settings[:, column]]
 
-    def layouts(self, case: Case, settings: Settings) -> NDArray[np.float64]:
+    def layouts(self, case: Case, settings: Settings) -> Floats:
         """Pieces, DMA reads and the largest piece, by the sharding rule: one row for each setting."""
-        acting = tuple(flag.name for flag in sharding.flags_that_act(case) if case.op and flag.name in self.columns)
+        acting = self._acting(case)
         columns = [self.columns[name] for name in acting]
         shape = [self.shape[column] for column in columns]
         if (table := self._layouts.get(key := (case.op, case.bytes, case.dtype))) is None:
@@ -165,8 +168,13 @@ class Space:
         """A hash that is equal for settings that differ in name only. Flags in `raw` count by value."""
         cases = self.problem.cases
         ruled = set(LAYOUT_FLAGS) - set(raw) if all(case.op for case in cases) else set()
-        by_value = settings[:, [column for name, column in self.columns.items() if name not in ruled]]
-        return _hashes(np.hstack([by_value, *(self.layouts(case, settings) for case in cases)]))
+        signatures = _hashes(settings[:, [column for name, column in self.columns.items() if name not in ruled]])
+        for acting in dict.fromkeys(map(self._acting, cases)):  # few settings differ in the flags that act on a case
+            values = _hashes(settings[:, [self.columns[name] for name in acting]])
+            _, first, kind = np.unique(values, return_index=True, return_inverse=True)
+            layouts = [self.layouts(case, settings[first]) for case in cases if self._acting(case) == acting]
+            signatures = _stirred(signatures) + _hashes(np.hstack(layouts))[kind]
+        return signatures
 
     def harmless(self, settings: Settings) -> Mask:
         """Within the limits, but for any that the baseline breaks with flags that the setting leaves alone."""
@@ -226,6 +234,9 @@ class Space:
         if (self.pool == self.home).all() and not self.is_listed(self.home[None])[0]:
             names = ", ".join(self.left_out())
             raise InputError(f"[space] has no value of {names} that can be launched: {LIMITS}; list other values")
+
+    def _acting(self, case: Case) -> tuple[str, ...]:
+        return tuple(flag.name for flag in sharding.flags_that_act(case) if case.op and flag.name in self.columns)
 
     def _flags(self, names: tuple[str, ...], indices: tuple[int, ...]) -> FlagSet:
         if (names, indices) not in self._sizes:
@@ -290,9 +301,14 @@ def distinct_rows(settings: Settings) -> Settings:
     return settings[np.sort(np.unique(_hashes(settings), return_index=True)[1])]
 
 
-def _hashes(rows: Settings | NDArray[np.float64]) -> NDArray[np.uint64]:
+def _hashes(rows: Settings | Floats) -> NDArray[np.uint64]:
     """Sixty-four bits for each row of whole numbers."""
     return rows.astype(np.uint64) @ _multipliers(rows.shape[1])
+
+
+def _stirred(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """`_hashes` is linear, so a change in one hash could cancel a change in another that is added to it."""
+    return np.asarray((hashes ^ hashes >> np.uint64(29)) * (_multipliers(1) | np.uint64(1)))
 
 
 @cache
@@ -312,7 +328,7 @@ def _dimension(problem: Problem, name: str, entry: Entry) -> Dimension:
     if name in FLAGS:
         home = problem.baseline.size(FLAGS[name], problem.libtpu)
     elif all(isinstance(value, bool) for value in listed):
-        home = _BOOLEANS.get(str(home).lower(), home)
+        home = home if (switch := problem.baseline.switch(name)) is None else switch
     values = list({_spelling(value): value for value in (*listed, home)}.values())
     named = {_spelling(value) for value in listed}
     if all(type(value) in (int, float) for value in values if value is not None):
@@ -331,9 +347,6 @@ def _listed_values(name: str, entry: Entry) -> list[FlagValue]:
     if isinstance(entry, Auto):
         entry = Range(FLAGS[name].low, FLAGS[name].high)
     return [1 << bits for bits in range(entry.high.bit_length()) if 1 << bits >= entry.low] or [entry.low, entry.high]
-
-
-_BOOLEANS = dict.fromkeys(("1", "t", "y", "yes"), True) | dict.fromkeys(("0", "f", "n", "no"), False)
 
 
 def _spelling(value: FlagValue | None) -> str | None:

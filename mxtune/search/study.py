@@ -10,13 +10,13 @@ from threadpoolctl import ThreadpoolController
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.search.choose import candidate_setting
+from mxtune.search.candidate import candidate_setting
 from mxtune.search.knowledge import Knowledge
+from mxtune.search.mirror import STORAGE_ERRORS, Mirror
 from mxtune.search.premap import premap_notes
 from mxtune.search.problem import Observation, Problem
 from mxtune.search.samplers import FlagSampler, propose
 from mxtune.search.space import LIMITS, Space
-from mxtune.search.store import STORAGE_ERRORS, Store
 
 
 class Search:
@@ -29,23 +29,23 @@ class Search:
         self._spaces(()).check()
         self._threads = ThreadpoolController()
         self._learn(history)
-        self._store: Store | None = None
-        self._store_error: str | None = None
-        with self._storing():
-            self._store = Store(problem, FlagSampler(self._spaces(()), self._proposal), storage, history)
+        self._mirror: Mirror | None = None
+        self._mirror_error: str | None = None
+        with self._mirroring():
+            self._mirror = Mirror(problem, FlagSampler(self._spaces(()), self._proposal), storage, history)
 
     def propose(self) -> FlagSet | None:
         """The changes to launch next, or None if nothing is worth a launch. The first are none: the baseline."""
         changes = self._proposal()
-        if changes is not None and self._store is not None:
-            with self._storing():
-                self._store.ask()
+        if changes is not None and self._mirror is not None:
+            with self._mirroring():
+                self._mirror.ask()
         return changes
 
     def observe(self, observation: Observation) -> None:
-        if self._store is not None:
-            with self._storing():
-                self._store.tell(observation)
+        if self._mirror is not None:
+            with self._mirroring():
+                self._mirror.tell(observation)
         self._learn([*self._known.history, observation])
 
     def candidate(self) -> FlagSet:
@@ -64,20 +64,21 @@ class Search:
             message = f"a profile shows {seen} pieces where the sharding rule gives {expected}; {_FALLBACK}"
             notes.append(Finding(rule="rule-mismatch", severity="note", where=name, message=message))
         with self._threads.limit(limits=1):
-            doubted = known.model.doubted() if known.model and not known.disagreements else []
-        if doubted:
-            message = f"timings moved with {', '.join(doubted)} as the sharding rule says they cannot; {_FALLBACK}"
+            model = None if known.disagreements else known.model
+        if model and (model.doubted or model.rule_fails):
+            flags = ", ".join(model.doubted) or "the flags"
+            message = f"timings moved with {flags} as the sharding rule says they cannot; {_FALLBACK}"
             notes.append(Finding(rule="rule-mismatch", severity="note", where="search", message=message))
-        if self._store_error:
-            message = f"the Optuna study could not be written ({self._store_error}); the run's own records are whole"
+        if self._mirror_error:
+            message = f"the Optuna study could not be written ({self._mirror_error}); the run's own records are whole"
             notes.append(Finding(rule="study-unwritten", severity="note", where="search", message=message))
         return notes
 
     def close(self) -> None:
-        if self._store is not None:
-            with self._storing():
-                self._store.close()
-            self._store = None
+        if self._mirror is not None:
+            with self._mirroring():
+                self._mirror.close()
+            self._mirror = None
 
     def _learn(self, history: Sequence[Observation]) -> None:
         self._known = Knowledge(self._problem, tuple(history), self._spaces)
@@ -90,12 +91,12 @@ class Search:
         return self._next[0]
 
     @contextmanager
-    def _storing(self) -> Iterator[None]:
+    def _mirroring(self) -> Iterator[None]:
         """The study is a copy, for optuna-dashboard. Losing it must not cost the sweep its hosts."""
         try:
             yield
         except STORAGE_ERRORS as error:
-            self._store, self._store_error = None, str(error.__cause__ or error).splitlines()[0]
+            self._mirror, self._mirror_error = None, str(error.__cause__ or error).splitlines()[0]
 
 
 _FALLBACK = "the search fell back on the raw flags"

@@ -60,7 +60,6 @@ class SweepFile:
             own_job=self.cluster.engine == "command",
             libtpu=libtpu,
             budget=budget or self.budget(),
-            launches=self.search.launches,
             seed=self.search.seed,
             sampler=self.search.sampler,
         )

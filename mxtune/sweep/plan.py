@@ -184,7 +184,7 @@ def _sweep_notes(sweep: SweepFile) -> Iterator[Finding]:
         message = f"{confirm} launches are too few to confirm any gain; give {FEWEST} or more, or 0 to skip them"
         yield _note("confirm-too-short", "search.confirm", message)
     reduces = any(case.op in ("all_reduce", "reduce_scatter") for case in sweep.cases)
-    if reduces and sweep.problem().on_tpu and sweep.baseline_flags.get(HOST_REDUCTION) in (False, 0):
+    if reduces and sweep.problem().on_tpu and sweep.baseline_flags.switch(HOST_REDUCTION) is False:
         message = (
             "without host reduction, the compiler runs a reduce-scatter as an all-to-all, and an all-reduce as an "
             "all-to-all and an all-gather, so their pieces may differ from those shown"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import search_jobs
-from benchmarks.search import METHODS
+from benchmarks.search import METHODS, searched
 from mxtune import sharding
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION, SHARD_SIZE
@@ -16,7 +16,7 @@ from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Observation
 from mxtune.search.space import Choices, Range, Space
 from mxtune.units import KiB, MiB
-from tests.search.helpers import CHUNK, JOB, PERMUTE, REDUCE, SHARD, bowl, drive, launcher, problem
+from tests.search.helpers import CHUNK, DMA, JOB, PERMUTE, REDUCE, SHARD, bowl, drive, launcher, problem
 
 BEST = {SHARD: 2 * MiB, CHUNK: MiB}
 
@@ -83,6 +83,26 @@ def test_timings_that_move_where_the_rule_says_they_cannot_bring_in_the_raw_flag
     assert CHUNK in search.notes()[0].message
 
 
+def test_launches_spread_the_values_of_a_flag_that_the_rule_calls_idle():
+    _, history = drive(problem(REDUCE), 9)
+    assert len({each.changes.size(CHUNK_SIZE) for each in history}) >= 7
+
+
+def test_the_rule_is_dropped_for_jobs_that_break_it_and_kept_for_those_that_follow_it():
+    def dropped(family):
+        jobs = map(family, range(5))
+        return sum(Knowledge(job.problem, searched(job, 12)[1]).model.rule_fails for job in jobs)
+
+    assert dropped(search_jobs.rough) >= 3
+    assert dropped(search_jobs.ruled_exactly) == 0
+
+
+def test_a_flag_that_does_nothing_seldom_earns_a_place_under_noise():
+    candidates = [METHODS["mxtune"](search_jobs.ruled_exactly(seed, dma_acts=False), 12) for seed in range(8)]
+    assert sum(map(bool, candidates)) >= 6
+    assert sum(DMA in each for each in candidates) <= 1
+
+
 def test_a_profile_that_disagrees_with_the_rule_brings_in_the_raw_flags():
     def launch(changes):
         seconds = 1 + 0.2 * abs(math.log2(changes.size(CHUNK_SIZE) / (2 * MiB)))
@@ -146,9 +166,8 @@ def test_values_that_crash_are_avoided():
 @pytest.mark.parametrize("seconds", [0.0, 1e-9, 1.0, 1e9])
 def test_equal_timings_give_the_baseline(seconds):
     for case in (JOB, REDUCE):
-        assert not drive(problem(case), 6, lambda changes, c=case: Observation(changes, {c.name: seconds}))[
-            0
-        ].candidate()
+        search, _ = drive(problem(case), 6, lambda changes, name=case.name: Observation(changes, {name: seconds}))
+        assert not search.candidate()
 
 
 def test_effects_show_which_case_a_flag_moves():

@@ -48,13 +48,9 @@ def seconds_per_call(case: Case, flags: FlagSet, slices: int, preset: Preset) ->
     return sum(transfer.seconds for transfer in transfers(case, flags, slices, preset)) / case.in_flight
 
 
-def _is_off(flags: FlagSet, name: str) -> bool:
-    return name in flags and flags.text(name).lower() in ("false", "f", "no", "n", "0")
-
-
 def _compiled(case: Case, flags: FlagSet, slices: int, preset: Preset) -> tuple[Case, ...]:
     """Without host reduction, the TPU compiler moves the data with other collectives and adds it up on the device."""
-    if not preset.tpu or not _is_off(flags, HOST_REDUCTION) or case.op not in ("all_reduce", "reduce_scatter"):
+    if not preset.tpu or flags.switch(HOST_REDUCTION) is not False or case.op not in ("all_reduce", "reduce_scatter"):
         return (case,)
     if case.op == "reduce_scatter":
         return (replace(case, op="all_to_all"),)
@@ -97,7 +93,7 @@ def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Transf
     starved = demand > flags.size(PREMAP)
     if starved:  # whole buffers miss the pool, so the cost starts with a step
         work += (demand - flags.size(PREMAP) / 2) / preset.remap_rate
-    copies = any(_is_off(flags, name) for name in ZERO_COPY_FLAGS)
+    copies = any(flags.switch(name) is False for name in ZERO_COPY_FLAGS)
     if copies:
         work += streams * messages * piece / preset.dma_rate
 

@@ -17,7 +17,7 @@ STUDY_NAME = "mxtune"
 STORAGE_ERRORS = (OSError, sqlite3.Error, sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError)
 
 
-class Store:
+class Mirror:
     """Ask and tell. With no `path`, the study is kept in memory."""
 
     def __init__(self, problem: Problem, sampler: FlagSampler, path: Path | None, history: Sequence[Observation]):
