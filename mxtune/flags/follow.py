@@ -17,6 +17,7 @@ from mxtune.flags.table import VARIABLE
 _MOST_PATHS = 24
 _MOST_STEPS = 600_000
 _SETS_IT = re.compile(rf"(?m)^[^#\n]*?({VARIABLE})(?:[\"']\]?)?\s*(?:\+?=|:\s)")
+_AXLEARN_OVERRIDE = r"(?m)^(?![ \t]*#).*?\b(XLA_OPTIONS_OVERRIDE)\b"
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,9 @@ def follow(path: Path, content: str, kind: Kind, *, trusted: bool = False) -> Ou
     if len(set(alternatives)) > 1:
         why = "they depend on a condition that is known only at run time, so each alternative was checked"
         readings[0].unresolved(next(iter(readings[0].choices)), why)
+    for override in files.find(_AXLEARN_OVERRIDE)[:1]:
+        why = f"AXLearn replaces {VARIABLE} with its own defaults and {override.chars}"
+        readings[0].unresolved(override.at(), why)
     silent = not deliveries and not any(reading.findings or reading.assigned for reading in readings)
     if silent and (mention := _SETS_IT.search(content)):
         readings[0].unresolved(mention.start(1), f"mxtune does not see how this {VARIABLE} reaches a job")

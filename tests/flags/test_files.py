@@ -100,6 +100,11 @@ YAML = [
     ("env:\n- name: @V\n  value: {{ .Values.flags | quote }}", "", "unresolved"),
     ('env:\n{{- if .Values.on }}\n- name: @V\n  value: "@A @p={{ .Values.n }}"\n{{- end }}', "A", "unresolved"),
     ("- env: [{name: @V, value: '@A'}]\n- env: [{name: @V, value: '@B'}]", "B", "unresolved"),
+    (POD + "    args: [--server_port=29001, @A]", "", "unresolved"),
+    (POD + "    args: [@A, @B]", "", "unresolved"),
+    (POD + "    image: pathways/server\n    command: [server, @A]", "", "unresolved"),
+    ("kind: PathwaysJob\nspec:\n  customComponents:\n  - customFlags: [@A]", "", "unresolved"),
+    (POD + "    env: [{name: XLA_OPTIONS_OVERRIDE, value: a=1}]", "", "unresolved"),
     ("envs:\n  @V:\nrun: python t.py", "", "unresolved"),
 ]
 SET = 'os.environ["@V"]'

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxtune.flags.follow import follow
+from mxtune.flags.readers.shell.arithmetic import calculate
 from mxtune.flags.sources import diagnose_file
 from tests.flags.forms import V, check, filled, problems, written
 
@@ -204,6 +205,24 @@ IFS=$'\n\t'; F="@A @B"; env @V=$F python3 train.py; exit
 big() { [ 1 -gt 2 ]; }; no() { return 1; }; export @V=@B; big && @V+=" @P"; no || @V+=" @A"
 ---
 X=v6e; E=; if [ "$X" = v* ] || [ $E = a ] || [ ! -n $E ]; then export @V=@B; else export @V=@A; fi
+---
+export @V=@A; export @V=@B & wait
+---
+export @V=@A; true && @V=@B & { unset @V; exit; } & if true; then @V=@P & fi; wait
+---
+export @V=@A; f() { @V=@B; }; f >/dev/null & for x in 1; do @V=@P & done; case a in a) @V=@P & ;; esac; wait
+---
+export @V=@A && python3 train.py & wait; exit
+---
+export @V=@B; f() { local @V; @V=@A; python3 train.py; }; f; exit
+---
+f() { local -x @V=@A; local @V; python3 train.py; }; f; exit
+---
+export @V=@A; f() { local @V; }; f; local @V=@B
+---
+D="~/a"; export @V=--xla_a=~/b\ --xla_b=$D\ --xla_c=c~:\~
+---
+declare -i N=4; N+='1<<2'; N+=-1; export @V="@p=$N --xla_a=$(( (6 & 2) == (2 | 0) ))"
 """.strip().split("\n---\n")
 
 FLAGS_ARRIVE = {
@@ -231,6 +250,8 @@ FLAGS_ARRIVE = {
     "sbatch --wrap \"export @V='@A'; srun python3 t.py\"": "A",
     "python3 runner.py --COMMAND=\"@V='@A @B' python3 t.py\"": "AB",
     "launch --run=\"export @V='@A'; python3 t.py\"": "A",
+    '#!/bin/zsh\n# F=(a b)\nF=@A\nexport @V="${@V:-} $F @B"\npython3 ~/t.py': "AB",
+    "# export XLA_OPTIONS_OVERRIDE=a=1\nexport @V=@A": "A",
     "export @V=@A\nssh host bash setup.sh\n./train": "A",
     "sky launch task.yaml --env @V='@A @B'": "AB",
     'ray job submit --runtime-env-json \'{"env_vars": {"@V": "@A @B"}}\' -- python t.py': "AB",
@@ -259,6 +280,7 @@ FAULTS = [
     ("@V='@A'\npython3 t.py", "", "flag-ignored:1"),
     ("@V='@A' && python3 t.py", "", "flag-ignored:1"),
     ("export @V=@A\nexport -n @V\npython3 t.py", "", "flag-ignored:1"),
+    ("export @V=@A &\npython3 t.py", "", "flag-ignored:1"),
     ("python3 t.py\nexport @V=@A", "", "flag-ignored:2"),
     ("export @V=(@A @B)\npython3 t.py", "", "flag-ignored:1"),
     ("export @V=@A @B", "A", "flag-ignored:1"),
@@ -322,6 +344,21 @@ UNRESOLVED = {
     'F=(@A --megascale_{chunk,target_dma}_size=1); export @V="${F[*]}"': "A",
     'X=v6e; export @V=@A; [[ $X == "v*" ]] && @V+=" @P"': "A",
     "case a in a) export @V=@A;& b) export @V=@B;; esac": "A",
+    'export @V="@A @p=$((6 & 2 == 2))"': "A",
+    "export @V=@A\nf() { local @V; python3 t.py; }; f": "",
+    "export @V=@A\nf() { local @V=@B; unset @V; python3 t.py; }; f": "",
+    "export @V=@A\nf() { local +x @V=@B; python3 t.py; }; f": "",
+    'f() { declare @V; export @V="$@V @B"; python3 t.py; }; @V=@A f': "B",
+    'D=~/dump; export @V="@A --xla_a=$D"': "A",
+    'export D=~root; export @V="@A --xla_a=$D"': "A",
+    "export @V=@A\\ --xla_a=/a:~/b": "A",
+    'D=${D:-~}; export @V="@A --xla_a=$D"': "A",
+    '#!/usr/bin/env zsh\nF=(@A @B); export @V="$F"': "A",
+    "zsh -c 'F=(@A @B); export @V=${F[1]}; python3 t.py'": "B",
+    '#!/bin/zsh\nexport @V="@p=$((24 << 29 + 1))"': "P",
+    '#!/bin/zsh\nF="@A @B"; for f in $F; do export @V=$f; done': "B",
+    "export XLA_OPTIONS_OVERRIDE=megascale_chunk_size=1\npython3 t.py": "",
+    "xpk workload create --env XLA_OPTIONS_OVERRIDE=a=1 --env @V=@A --command 'python3 t.py'": "A",
     "declare -n R=@V; R=@A; export @V": "",
     "source missing.sh\npython3 t.py": "",
     "export $(cat .env | xargs)\npython3 t.py": "",
@@ -372,6 +409,21 @@ def test_random_words_expand_as_in_bash(tmp_path_factory, parts, nested):
     script = f"X='x  y'; L=(l 'm n')\nexport {V}=z{''.join(parts)}.\npython3 train.py\n"
     path = written(folder, "run.sh", "bash -c '" + script.replace("'", "'\\''") + "'" if nested else script)
     assert by_mxtune(path) == by_bash(path)
+
+
+def test_each_pair_of_operators_binds_as_in_bash_or_is_unknown():
+    operators = ["+", "-", "*", "/", "%", "**", "<<", ">>", "&", "^", "|", "==", "!=", "<", "<=", ">", ">=", "&&", "||"]
+    shapes = ("6 {} 2 {} 2", "1 {} 3 {} 2", "-2 {} 2 {} 3", "(5) {} 4 {} (1)", "(6 {} 2) {} 2", "7 {} (3 {} 1)")
+    expressions = [shape.format(a, b) for shape in shapes for a in operators for b in operators]
+    values = {text: value for text in expressions if (value := calculate(text, str)) is not None}
+    script = "".join(f"echo $(({text}))\n" for text in values)
+    printed = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True).stdout
+    assert values == dict(zip(values, map(int, printed.split()), strict=True))
+    assert len(values) > len(expressions) / 2
+
+
+def test_zsh_is_known_by_the_name_too(folder):
+    check(written(folder, "run.zsh", 'F=(@A @B); export @V="$F"'), "A", "unresolved")
 
 
 @pytest.mark.parametrize(("script", "flags"), FLAGS_ARRIVE.items())

@@ -9,7 +9,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from mxtune.errors import InputError
 from mxtune.flags.readers.envfile import read_variables
-from mxtune.flags.readers.reading import XLA_FLAGS, Certainty, Environment, Job, Reading
+from mxtune.flags.readers.reading import XLA_FLAGS, Certainty, Environment, Job, Reading, libtpu_flags_in
 from mxtune.flags.readers.shell.script import CONTAINER, read_command, read_shell
 from mxtune.flags.readers.shell.words import Expander
 from mxtune.flags.readers.text import Text, concat
@@ -177,6 +177,16 @@ class _Manifest:
             self.reading.lost(flags.at(), f"{barriers[0]} does not pass {VARIABLE} on; use its option for variables")
         return jobs
 
+    def takes_flags_as_arguments(self, pairs: dict[str, Node]) -> bool:
+        """As Pathways' workers and proxy do. What the image's own program makes of them is not known."""
+        if "command" in pairs and "pathways" not in _word(pairs.get("image")):
+            return False
+        words = [self.scalar(item) for key in ("command", "args", "customFlags") for item in _items(pairs.get(key))]
+        flags = [word for word in words if word.chars.startswith("--") and libtpu_flags_in(word)]
+        for flag in flags[:1]:
+            self.reading.unresolved(flag.at(), "mxtune does not read a container's arguments, where Pathways has them")
+        return bool(flags)
+
     def walk(self, node: Node, inherited: Environment) -> list[Job]:
         """Variables reach the commands beside and below them. If there is none, they are a job's by themselves."""
         if (visit := (id(node), *(value.at() for value in inherited.values()))) in self.seen:
@@ -185,7 +195,8 @@ class _Manifest:
         self.reading.spend(len(visit))
         pairs = _pairs(node)
         variables = self.variables(pairs, inherited)
-        jobs = self.started(node, pairs, variables) if pairs.keys() & _COMMANDS else []
+        starts = not self.takes_flags_as_arguments(pairs) and pairs.keys() & _COMMANDS
+        jobs = self.started(node, pairs, variables) if starts else []
         if pairs and _word(pairs.get("kind")) != "ConfigMap":
             below = [value for key, value in pairs.items() if key not in _VARIABLES and not _NO_JOB.fullmatch(key)]
         else:

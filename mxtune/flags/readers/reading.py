@@ -53,6 +53,10 @@ class Files:
         path, _, line_starts = self._files[index]
         return f"{path}:{bisect.bisect_right(line_starts, origin - self._starts[index]) + 1}"
 
+    def find(self, pattern: str) -> list[Text]:
+        """The first group of each match, in all the files read so far."""
+        return [text.group(match, 1) for _, text, _ in self._files for match in re.finditer(pattern, text.chars)]
+
     def include(self, name: Text) -> Text | None:
         """A file that another names, looked for from that one's folder, then from the current one."""
         if not name.known or "\0" in name.chars:
@@ -133,6 +137,7 @@ class Reading:
     assigned: bool = False  # whether any statement set the variable
     replaced_at: int | None = None  # where flags that the file had set were dropped for others
     templated: bool = False  # whether a template decides which lines count
+    zsh: bool = False  # whether zsh runs any of the file
     steps: int = 0
 
     def spend(self, size: int = 0) -> None:
@@ -166,6 +171,9 @@ class Reading:
     def unresolved(self, origin: int, why: str) -> None:
         message = f"cannot work out all the flags: {why}; check the final string with --flags"
         self.report("unresolved", "note", origin, message)
+
+    def unlike_in_zsh(self, origin: int) -> None:
+        self.unresolved(origin, "mxtune reads this as bash does, and zsh may differ")
 
     def overwrites(self, origin: int, old: Text | None, keep: str) -> None:
         """Note an assignment that takes no account of the variable's value. `keep` is the way to append instead."""

@@ -39,6 +39,15 @@ _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
 }
 
 
+def _groups_as_in_shell(comparison: ast.Compare) -> bool:
+    """Python binds ``&``, ``^`` and ``|`` tighter than a comparison, and the shell looser, so they need brackets."""
+    return not any(
+        isinstance(getattr(side, "op", None), ast.BitAnd | ast.BitXor | ast.BitOr)
+        and (side.col_offset == comparison.col_offset or side.end_col_offset == comparison.end_col_offset)
+        for side in (comparison.left, *comparison.comparators)
+    )
+
+
 def _value(node: ast.AST) -> int:
     match node:
         case ast.Constant(value=int(number)):
@@ -49,7 +58,7 @@ def _value(node: ast.AST) -> int:
             result = _OPERATORS[type(node.op)](_value(left), _value(node.right))
         case ast.UnaryOp(op=ast.USub(), operand=operand) if not isinstance(operand, ast.BinOp):
             result = -_value(operand)
-        case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+        case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS and _groups_as_in_shell(node):
             result = int(_OPERATORS[type(op)](_value(node.left), _value(right)))
         case _:
             raise ValueError("not plain arithmetic")

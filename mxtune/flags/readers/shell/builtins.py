@@ -20,6 +20,7 @@ _UPDATE = re.compile(r"\s*(\w+)\s*(?:(<<|>>|[-+*/%|&^])?=(?!=)(.*)|(\+\+|--)\s*)
 _SETUP_FILES = re.compile(  # sourced by many scripts, and not the place for a job's flags
     r"((^|/)(activate|\.bashrc|\.(bash_)?profile|conda\.sh|os-release|bin/env|\.cargo/env)|/etc/\w*profile|\.bash\.inc)$"
 )
+_ZSH_FILE = re.compile(r"\.(zsh(rc|env)?|zprofile)$")
 _BUILTIN = re.compile(
     r"[.:]|break|cd|continue|eval|exit|false|let|mapfile|read|readarray|return|set|shift|source|test|true"
 )
@@ -54,6 +55,7 @@ class Builtins:
         path = {"0": Text.made(os.path.abspath(self.reading.files.path_of(script.at())), script.at())}
         self.scope.variables.setdefault("0", path)
         self.scope.variables["BASH_SOURCE"] = path
+        self.reading.zsh |= bool(_ZSH_FILE.search(path["0"].chars) or re.match(r"#!.*\bzsh\b", script.chars))
 
     def forget(self, name: str, origin: int) -> None:
         self.scope.assign(name, {"0": self.reading.hole(origin, f"${name} is known only at run time")}, origin)
@@ -72,9 +74,9 @@ class Builtins:
     def _store(self, name: str, key: str, value: Text, origin: int, appends: bool) -> None:
         old = self.scope.variables.get(name, {})
         if name in self.scope.integers:
-            value = self.expander.arithmetic(
-                old[key] + Text.made("+", origin) + value if appends and key in old else value, origin
-            )
+            value = self.expander.arithmetic(value, origin)
+            if appends and key in old:
+                value = self.expander.arithmetic(old[key] + Text.made(" + ", origin) + value, origin)
         elif appends:
             value = old.get(key, Text()) + value
         self.reading.spend(len(value) + len(old))
@@ -117,10 +119,14 @@ class Builtins:
             elif keyword == "export" and not item[:1].known and "=" not in name and self.scope.get(VARIABLE) is None:
                 self.scope.blur(item.at(), "the names to export are known only at run time")
             return
+        if keyword == "local" and not self.frames:  # an error outside a function
+            return
         if keyword in ("local", "declare", "typeset") and "g" not in options and self.frames:
+            is_new = name not in self.frames[-1]
             self._hide(name)
-            if not match:
-                self.scope.variables[name] = {}
+            if is_new and not match:
+                inherits = name in self.scope.exported and self.scope.get(name)
+                self.scope.variables[name] = {"0": self._hidden(name, item.at())} if inherits else {}
         if "i" in options:
             self.scope.integers.add(name)
         if keyword != "export" and re.search("[lnu]", options):  # a change of case, or a reference
@@ -138,6 +144,15 @@ class Builtins:
 
     def _hide(self, name: str) -> None:
         self.frames[-1].setdefault(name, (self.scope.variables.get(name), name in self.scope.exported))
+
+    def _hidden(self, name: str, origin: int) -> Text:
+        return self.reading.hole(origin, f"a local {name} hides an exported one, which bash may still pass on")
+
+    def environment(self, origin: int) -> dict[str, Text]:
+        """What a child inherits. Where a local variable gives it nothing, bash may fall back on the one it hides."""
+        given = self.scope.environment()
+        hidden = {name for frame in self.frames for name, (value, exported) in frame.items() if value and exported}
+        return given | {name: self._hidden(name, origin) for name in sorted(hidden - given.keys())}
 
     @contextlib.contextmanager
     def _frame(self) -> Iterator[None]:

@@ -128,6 +128,7 @@ class Launchers:
         return self.run_script(command, variables, "ssh")
 
     def _shell(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Job]:
+        self.reading.zsh |= _program(argv[0]) == "zsh"
         operands = [word for word in argv[1:] if not re.fullmatch(r"[-+][\w-]*|pipefail|errexit", word.chars)]
         if operands and any(re.fullmatch(r"-[a-z]*c[a-z]*", word.chars) for word in argv[1 : argv.index(operands[0])]):
             return self.run_script(operands[0], environment, barrier)

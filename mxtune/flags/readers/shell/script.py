@@ -21,6 +21,9 @@ CONTAINER = "the container"  # the barrier of a command that starts with a fresh
 
 _Arm = Callable[[], object]
 _TESTS = ("test", "grep", "egrep", "command", "which", "type", "hash", "ls", "pgrep", "diff", "cmp")
+_UNLIKE_IN_ZSH = re.compile(  # arrays, subscripts and modifiers, arithmetic, options
+    r"(?m)^(?![ \t]*#).*?(=\(|\$\{?\w*\[|\$\w+:[a-zA-Z]|\(\(|\b(?:let|integer|typeset|declare|local|setopt) )"
+)
 
 
 def _matters(text: Text) -> bool:
@@ -47,6 +50,8 @@ class Shell:
         root = parse(script)
         if (error := root.first_error()) and _matters(script):
             self.reading.unresolved(error.origin, "the shell's syntax is wrong here, or beyond mxtune's grammar")
+        if self.reading.zsh and (differs := _UNLIKE_IN_ZSH.search(script.chars)):
+            self.reading.unlike_in_zsh(script.at(differs.start(1)))
         return self.run_all(root.parts)
 
     def run_all(self, nodes: Sequence[Node]) -> Truth:
@@ -54,8 +59,20 @@ class Shell:
         for node in nodes:
             self.reading.spend()
             handler: Callable[[Node], Truth] | None = getattr(self, f"_{node.kind}", None)
-            truth = handler(node) if handler else None
+            if handler and (following := node.raw.next_sibling) and following.type == "&":
+                truth = self.background(node, handler)
+            else:
+                truth = handler(node) if handler else None
         return truth
+
+    def background(self, node: Node, handler: Callable[[Node], Truth]) -> Truth:
+        """``statement &`` runs in a subshell."""
+        flags, jobs = self.scope.get(VARIABLE), len(self.scope.jobs)
+        with self.scope.subshell(), contextlib.suppress(Leave):
+            handler(node)
+            if self.scope.get(VARIABLE) not in (flags, None) and len(self.scope.jobs) == jobs:
+                self.reading.lost(node.origin, f"the & sets {VARIABLE} in a subshell, where no job starts; take it out")
+        return True
 
     @contextlib.contextmanager
     def streams(self, stdin: Text | None, stdout: list[Text] | None) -> Iterator[None]:
@@ -329,7 +346,8 @@ class Shell:
             why = f"only running {name if argv[0].known else 'the command'} would tell its output"
             self.stdout.append(self.reading.hole(argv[0].at(), why) if output is None else output)
         if self.stdout is None or output is None:
-            self.scope.jobs += self.launchers.start(argv, self.scope.environment(), self.stdin, self.scope.barrier)
+            environment = self.builtins.environment(argv[0].at())
+            self.scope.jobs += self.launchers.start(argv, environment, self.stdin, self.scope.barrier)
         if name == "exec" and argv[1:]:
             raise Leave("exit")
         return None if output is None else True

@@ -14,7 +14,8 @@ from mxtune.flags.table import VARIABLE
 Value = Mapping[str, Text]  # elements by subscript: a plain variable has only "0", and an unset one has none
 Quoting = Literal["none", "double", "heredoc"]
 
-_PLAIN = re.compile(r"[^\\'\"$`]+")
+_PLAIN = re.compile(r"[^\\'\"$`~]+")
+_ASSIGNS = re.compile(r"(?:\w+(?:\[[^]]*\])?\+?=)?")  # what may stand before a ~ that is expanded, besides a colon
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9@*#?!$-]")
 _BRACED = re.compile(
     r"([#!]?)([A-Za-z_][A-Za-z0-9_]*|[0-9]+|[@*#])(?:\[(.*?)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|$)", re.S
@@ -95,6 +96,8 @@ class Expander:
             for part in piece.text.find_all(runs) if piece.splits else [piece.text]:
                 if piece.splits and part.chars[0] in separators:
                     words.append([])
+                    if self.reading.zsh:
+                        self.reading.unlike_in_zsh(word.at())
                 else:
                     words[-1].append(part)
         return [concat(parts) for parts in words if parts]
@@ -124,6 +127,9 @@ class Expander:
             return [Piece(word.group(plain))], plain.end()
         if chars[at] == "$":
             return self._dollar(word, at, quoting)
+        is_home = chars[at] == "~" and (_ASSIGNS.fullmatch(chars, 0, at) or chars[at - 1] == ":")
+        if is_home and quoting == "none" and self.substitute:
+            return [Piece(self.reading.hole(word.at(at), "~ stands for a home folder"))], at + 1
         if chars[at : at + 2] == "\\\n":
             return [], at + 2
         if chars[at] == "\\" and (quoting == "none" or chars[at + 1 : at + 2] in _ESCAPABLE[quoting]):
