@@ -7,6 +7,7 @@ from mxtune.units import GiB, KiB, MiB
 
 VARIABLE = "LIBTPU_INIT_ARGS"
 HOST_REDUCTION = "xla_tpu_use_megascale_host_reduction"
+ZERO_COPY_FLAGS = ("megascale_grpc_use_event_engine_allocator", "megascale_grpc_use_chaotic_good")
 
 SHARD_TO_THRESHOLD = 8  # the closest that any libtpu release has shipped the two
 PIECE_LIMIT = 256 * MiB  # gRPC refuses a message this large, and libtpu then retries for ever

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 from typing import TYPE_CHECKING
@@ -81,16 +81,6 @@ class Dimension:
     @property
     def ordered(self) -> bool:
         return all(value is None or type(value) in (int, float) for value in self.values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Survey:
-    """The varied flags that can matter for a workload, those that cannot, and the counts of settings."""
-
-    matter: tuple[str, ...]
-    inert: tuple[str, ...]
-    settings: int
-    distinct: int
 
 
 class _Sizes(FlagSet):
@@ -261,36 +251,6 @@ class Space:
         return limits
 
 
-def probe_sets(problem: Problem) -> list[FlagSet]:
-    """A few sets of changes that between them hold every value that a launch could have."""
-    space = Space(problem)
-    space.check()
-    pool = space.pool
-    unseen = pool != space.home
-    sets = []
-    while unseen.any():
-        setting = pool[unseen.sum(axis=1).argmax()]
-        unseen &= pool != setting
-        sets.append(space.changes(setting))
-    return sets
-
-
-def survey(problem: Problem) -> Survey:
-    """What the sharding rule says of a space, without a launch. Premap under "auto" is not counted."""
-    space = Space(problem)
-    space.check()
-    five = Space(replace(problem, space={name: each for name, each in entries(problem).items() if name in FLAGS}))
-    signatures = np.unique(five.signatures(five.pool), return_inverse=True)[1]
-    inert = [name for name in LAYOUT_FLAGS if name in five.columns and not _tells_apart(five, name, signatures)]
-    others = math.prod(len(each.values) for each in space.dimensions if each.name not in FLAGS)
-    return Survey(
-        matter=tuple(name for name in entries(problem) if name not in inert),
-        inert=tuple(inert),
-        settings=len(five.pool) * others,
-        distinct=(int(signatures.max()) + 1) * others,
-    )
-
-
 def generator(seed: int, purpose: str, launch: int = 0) -> np.random.Generator:
     """Random numbers that depend on these arguments alone, so that a resumed search draws the same."""
     return np.random.default_rng([seed % 2**64, launch, *purpose.encode()])
@@ -314,12 +274,6 @@ def _stirred(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
 @cache
 def _multipliers(count: int) -> NDArray[np.uint64]:
     return generator(0, "hash").integers(2**64, size=count, dtype=np.uint64)
-
-
-def _tells_apart(space: Space, name: str, signatures: NDArray[np.intp]) -> bool:
-    """Whether two settings that differ in this flag alone have different signatures."""
-    rest = np.delete(space.pool, space.columns[name], axis=1)
-    return len(distinct_rows(np.column_stack([rest, signatures]))) > len(distinct_rows(rest))
 
 
 def _dimension(problem: Problem, name: str, entry: Entry) -> Dimension:

@@ -13,7 +13,8 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PIECE_LIMIT, PREMAP, SHARD_SIZE
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.search.confirm import FEWEST, smallest_gain
-from mxtune.search.space import Auto, Survey, entries, survey
+from mxtune.search.space import Auto, entries
+from mxtune.search.survey import Survey, survey
 from mxtune.sweep.cost import Cost, chips_per_host, estimate_cost
 from mxtune.sweep.file import SweepFile
 from mxtune.sweep.wiring import make_engine

@@ -16,7 +16,7 @@ from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.hosts.snapshot import Snapshot
 from mxtune.jobs import PYTHON, SCRATCH, Cluster, Job, Process
-from mxtune.search.space import probe_sets
+from mxtune.search.survey import probe_sets
 from mxtune.sweep.evidence import NICS_FLAG, named_nics
 from mxtune.sweep.file import SweepFile
 from mxtune.sweep.record import Run

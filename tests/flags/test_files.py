@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mxtune.errors import InputError
 from mxtune.flags.sources import diagnose_file, flags_from_file
 from tests.flags.forms import check, filled, flags_of, written
-from tests.flags.test_shell import LOCAL
+from tests.flags.shell_scripts import LOCAL
 from tests.support import shared
 
 DOCKERFILES = [

@@ -7,7 +7,8 @@ from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, HOST_REDUCTION, PIECE_LIMIT, SHARD_SIZE, THRESHOLD
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.search.space import Choices, Range, Space, probe_sets, survey
+from mxtune.search.space import Choices, Range, Space
+from mxtune.search.survey import probe_sets, survey
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 from tests.search.helpers import CHUNK, DMA, JOB, PERMUTE, POOL, REDUCE, SHARD, SPARSE, problem

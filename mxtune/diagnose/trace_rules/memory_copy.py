@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from mxtune.diagnose.trace_rules.job import Job, in_groups, where
 from mxtune.diagnose.trace_rules.premap_size import (
-    ZERO_COPY_FLAGS,
     blames_premap,
     copies,
     premap_advice,
@@ -12,6 +11,7 @@ from mxtune.diagnose.trace_rules.premap_size import (
     turned_off,
 )
 from mxtune.findings import Finding
+from mxtune.flags.table import ZERO_COPY_FLAGS
 
 
 def _zero_copy_advice(job: Job) -> tuple[str, Mapping[str, bool]]:

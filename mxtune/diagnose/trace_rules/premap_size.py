@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from mxtune.diagnose.premap import advise_premap
 from mxtune.diagnose.trace_rules.job import Job, recurs
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import PREMAP
+from mxtune.flags.table import PREMAP, ZERO_COPY_FLAGS
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.units import format_size
-
-ZERO_COPY_FLAGS = ("megascale_grpc_use_event_engine_allocator", "megascale_grpc_use_chaotic_good")
-_FALSE = ("false", "f", "no", "n", "0")  # as Abseil's flags read them
 
 
 def remaps(host: HostProfile) -> bool:
@@ -23,7 +20,7 @@ def copies(host: HostProfile) -> bool:
 
 def turned_off(flags: FlagSet) -> list[str]:
     """Those of `ZERO_COPY_FLAGS` that are set to false."""
-    return [name for name in ZERO_COPY_FLAGS if name in flags and flags.text(name).lower() in _FALSE]
+    return [name for name in ZERO_COPY_FLAGS if flags.switch(name) is False]
 
 
 def blames_premap(host: HostProfile, flags: FlagSet) -> bool:

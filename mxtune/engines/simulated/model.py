@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from mxtune import sharding
 from mxtune.engines.simulated.presets import Preset
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import FLAGS, HOST_REDUCTION, PREMAP
+from mxtune.flags.table import FLAGS, HOST_REDUCTION, PREMAP, ZERO_COPY_FLAGS
 from mxtune.units import KiB
 from mxtune.workload import DTYPE_BYTES, Case
 
-ZERO_COPY_FLAGS = ("megascale_grpc_use_event_engine_allocator", "megascale_grpc_use_chaotic_good")
 MODELLED_FLAGS = frozenset((*FLAGS, HOST_REDUCTION, *ZERO_COPY_FLAGS))
 
 _COLD_HOPS = 10

@@ -7,12 +7,12 @@ import re
 import sys
 import tokenize
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from mxtune.errors import InputError
 from mxtune.flags.readers.python import values
-from mxtune.flags.readers.python.expressions import FUNCTION, Evaluator, Source
+from mxtune.flags.readers.python.branches import Branching, Leave
+from mxtune.flags.readers.python.expressions import FUNCTION, Source
 from mxtune.flags.readers.python.values import Environ, Imported, Unknown, Value, as_text, key_of, truth, unknown_from
 from mxtune.flags.readers.reading import XLA_FLAGS, Job, Reading
 from mxtune.flags.readers.shell.script import read_command, read_shell
@@ -20,7 +20,6 @@ from mxtune.flags.readers.text import Text
 from mxtune.flags.table import VARIABLE
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-_State = list[Any]  # the scopes, and os.environ
 
 _DEEPEST = 6
 _APPEND = f'os.environ.get("{VARIABLE}", "") + " ..."'
@@ -32,36 +31,18 @@ _STARTS_PROCESS = re.compile(r"subprocess\.\w+|os\.(system|popen|exec\w+)")
 _RESULT = "<result>"
 
 
-class _Leave(Exception):
-    def __init__(self, statement: ast.stmt) -> None:
-        self.statement = statement
-
-
-def _copy(value: Value, copies: dict[int, Value]) -> Value:
-    """A deep copy of lists and dicts, in which two names for one of them still share it."""
-    if isinstance(value, list | dict) and id(value) not in copies:
-        copy = copies[id(value)] = type(value)()
-        if isinstance(copy, list):
-            copy.extend(_copy(item, copies) for item in value)
-        elif isinstance(value, dict):
-            copy.update({key: _copy(item, copies) for key, item in value.items()})
-    return copies.get(id(value), value)
-
-
 def _assigned(statements: list[ast.stmt]) -> set[str]:
     nodes = (node for statement in statements for node in ast.walk(statement))
     return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
 
 
-class _Program(Evaluator):
+class _Program(Branching):
     def __init__(self, reading: Reading, source: Source) -> None:
         super().__init__(reading, source)
         self.jobs: list[Job] = []
         self.called: set[_Function] = set()
-        self.uncertain = 0  # how many forks are under way
         self.started: Job | None = None  # this process, once it has used a device
         self.outer_names: set[tuple[_Function | None, str]] = set()  # declared global or nonlocal, by function
-        self.departures: list[tuple[int, int, _State]] = []  # forks with an arm that left a loop: origin, arms, state
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -112,7 +93,7 @@ class _Program(Evaluator):
                 if isinstance(node, ast.Return):
                     result = self.value(node.value)
                     self.scopes[-1].setdefault(_RESULT, result)
-                raise _Leave(node)
+                raise Leave(node)
             case _:
                 self.compound(node, origin)
 
@@ -161,57 +142,11 @@ class _Program(Evaluator):
         """One turn of a loop. False if it breaks."""
         try:
             self.run(body)
-        except _Leave as leave:
+        except Leave as leave:
             if not isinstance(leave.statement, ast.Break | ast.Continue):
                 raise
             return isinstance(leave.statement, ast.Continue)
         return True
-
-    def fork(self, origin: int, arms: Sequence[Callable[[], object]]) -> None:
-        """Take one of the arms, not knowing which."""
-        if origin in self.reading.choices:
-            arms[self.reading.choices[origin]]()
-            return
-        before, ends = [self.scopes, self.environ], []
-        self.uncertain += 1
-        for arm in arms:
-            copies: dict[int, Value] = {}
-            self.scopes, self.environ = _copy(before, copies)
-            self.reading.spend(4 * sum(map(len, copies.values())))
-            try:
-                arm()
-            except _Leave as leave:
-                if isinstance(leave.statement, ast.Raise):
-                    continue
-                if not isinstance(leave.statement, ast.Return):
-                    self.departures.append((origin, len(arms), _copy([self.scopes, self.environ], {})))
-                elif VARIABLE in self.source.of(self.scopes[-1].get(FUNCTION) or leave.statement).chars:
-                    self.reading.decisive.append(self.reading.fork(origin, len(arms)).at())
-            ends.append([self.scopes, self.environ])
-        self.uncertain -= 1
-        self.scopes, self.environ = (ends or [before])[0]
-        for state in ends[1:]:
-            self.merge_state(origin, len(arms), state)
-
-    def rejoin(self, since: int) -> None:
-        """At the end of a loop, merge in the arms that left a turn of it early."""
-        while len(self.departures) > since:
-            self.merge_state(*self.departures.pop())
-
-    def merge_state(self, origin: int, arms: int, state: _State) -> None:
-        """Leave a hole in each value on which `state` differs from the present one."""
-        scopes, environ = state
-        for mine, theirs in [*zip(self.scopes, scopes, strict=False), (self.environ, environ)]:
-            self.merge(mine, theirs, origin, arms)
-
-    def merge(self, mine: dict[Value, Value], theirs: dict[Value, Value], origin: int, arms: int) -> None:
-        for key in [*mine, *theirs]:
-            self.reading.spend()
-            one, other = mine.get(key), theirs.get(key)
-            if isinstance(one, dict) and isinstance(other, dict):
-                self.merge(one, other, origin, arms)
-            elif one != other and key != FUNCTION:
-                mine[key] = Unknown(self.reading.fork(origin, arms).at())
 
     def bind(self, target: ast.expr, value: Value) -> None:
         origin = self.source.origin(target)
@@ -340,7 +275,7 @@ class _Program(Evaluator):
         if signature.kwarg:
             frame[signature.kwarg.arg] = {key: value for key, value in keywords.items() if key not in names}
         self.scopes.append({**frame, FUNCTION: function})
-        with contextlib.suppress(_Leave):
+        with contextlib.suppress(Leave):
             self.run(function.body)
         return self.scopes.pop().get(_RESULT)
 
@@ -401,7 +336,7 @@ def read_python(reading: Reading, text: Text) -> list[Job]:
     if not re.search(f"(?i)tpu|{XLA_FLAGS}", text.chars):
         return []
     program = _Program(reading, source)
-    with contextlib.suppress(_Leave):
+    with contextlib.suppress(Leave):
         program.run(tree.body)
     program.follow_uncalled(tree)
     jobs = [*program.jobs, program.started or program.job(program.environ, text.at())]

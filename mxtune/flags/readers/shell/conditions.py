@@ -57,7 +57,8 @@ def holds(argv: list[Text], *, globs: bool) -> Truth:
         case [_, "!=", _]:
             return negated(compare(argv[0], argv[2]))
         case [left, name, right] if name in _NUMERIC and _INTEGER.fullmatch(left) and _INTEGER.fullmatch(right):
-            return bool(_NUMERIC[name](int(left), int(right)))
+            octal = globs and any(re.match(r"-?0[0-9]", each) for each in (left, right))  # to ``[[``, but not to ``[``
+            return None if octal else bool(_NUMERIC[name](int(left), int(right)))
         case ["!", _, *_]:
             return negated(holds(argv[1:], globs=globs))
     return None
