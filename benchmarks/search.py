@@ -34,6 +34,7 @@ ROWS = {
     "starved": Row(search_jobs.starved, 16, 0.015),
     "starved-silently": Row(search_jobs.starved_silently, 16, 0.015),
     "sixth-flag": Row(search_jobs.sixth_flag, 20, 0.015, jobs=100),
+    "simulated-tpu": Row(search_jobs.simulated_tpu, 12),
     "rough": Row(search_jobs.rough, 20),
     "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20),
     "one-number": Row(search_jobs.one_number, 20),

@@ -1,4 +1,4 @@
-"""Seeded model jobs on which searches are compared. None of them uses the simulated engine's formula.
+"""Seeded model jobs on which searches are compared. Only `simulated_tpu` uses the simulated engine's formula.
 
 Each job knows its true times, so the time that an answer loses against the optimum is exact.
 """
@@ -6,10 +6,13 @@ Each job knows its true times, so the time that an answer loses against the opti
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from mxtune import sharding
+from mxtune.engines.simulated.model import seconds_per_call
+from mxtune.engines.simulated.presets import PRESETS
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.results import PremapEvidence
@@ -250,6 +253,27 @@ def sixth_flag(seed: int) -> Job:
 
     space = {**dict.fromkeys(FLAGS, Auto()), name: Choices(values)}
     return Job(replace(problem, space=space, seed=seed), {case.name: timed(case) for case in problem.cases})
+
+
+def simulated_tpu(seed: int) -> Job:
+    """The default space on TPUs. On TPU7x, going without host reduction gains much, but only with large shards."""
+    rng, preset = np.random.default_rng([seed, 12]), PRESETS["tpu7x" if seed % 4 else "v6e"]
+    cases = [Case(name="case0", op="all_reduce", bytes=MiB << int(rng.integers(5, 10)))]
+    for number in range(1, 1 + seed % 3):
+        op = str(rng.choice(["all_reduce", "reduce_scatter", "all_gather", "permute"]))
+        cases.append(Case(name=f"case{number}", op=op, bytes=MiB << int(rng.integers(2, 7))))
+    problem = Problem(cases=tuple(cases), slices=int(rng.choice([2, 2, 4])), on_tpu=True, seed=seed)
+    space = Space(problem)
+
+    def timed(case: Case) -> Times:
+        @cache
+        def seconds(setting: tuple[int, ...]) -> float:
+            return seconds_per_call(case, space.changes(np.array(setting)), problem.slices, preset)
+
+        acts = np.isin(list(space.columns), [HOST_REDUCTION, *(flag.name for flag in sharding.flags_that_act(case))])
+        return lambda _, settings: np.array([seconds(tuple(each)) for each in np.where(acts, settings, space.home)])
+
+    return Job(problem, {case.name: timed(case) for case in cases})
 
 
 def rough(seed: int) -> Job:

@@ -147,6 +147,11 @@ def test_a_listed_flag_moves_the_best_shard_size():
     }
 
 
+def test_one_slow_launch_does_not_condemn_a_listed_flag_that_needs_other_pieces():
+    jobs = map(search_jobs.simulated_tpu, (1, 2, 3, 5, 6, 9))
+    assert all(METHODS["mxtune"](job, 12).get(HOST_REDUCTION) is False for job in jobs)
+
+
 def test_a_close_call_between_two_values_of_one_flag_is_launched_again():
     rng = np.random.default_rng(1)
     two = problem(JOB, space={HOST_REDUCTION: Choices((True, False))})

@@ -22,7 +22,7 @@ MARK = "Simulated by mxtune"
 
 _MOST_HOSTS = 3
 _MOST_IN_FLIGHT = 16
-_MOST_ACTIONS = 32  # of one kind and phase, shared among a step's calls
+_MOST_ACTIONS = 16  # of one kind and phase, shared among a step's calls
 _GAP = 1e-6  # seconds between things that follow one another, and the length of an op that only starts a transfer
 _LONGEST = 1000.0  # seconds for one call, so that a profile's picoseconds fit 63 bits
 _PROGRAM = 1  # its id, which is that of the first entry in the metadata plane

@@ -27,7 +27,7 @@ RULE_SIZES = {
     "splits, at either end": 0.12,
     "pieces and reads": 0.03,
     "pieces and DMA size": 0.015,
-    "pieces and listed flags": 0.06,
+    "pieces and listed flags": 0.15,
 }
 RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a rough one, and one that others modify
     "inert": (0.01, 0.004, 0.003),  # by the rule, the flag cannot touch the case
@@ -46,6 +46,7 @@ NUISANCE_SIZES = {"noise": (0.015, 0.045), "drift": (0.002, 0.02), "cold": (0.01
 # The columns of a table of variances. It has a row for each case, and a last row for what all cases share.
 RULE, RAW = slice(len(RULE_SIZES)), slice(len(RULE_SIZES), -len(NUISANCE_SIZES))
 NOISE, DISTURBANCES = -len(NUISANCE_SIZES), slice(1 - len(NUISANCE_SIZES), None)
+_LISTED_TERM = list(RULE_SIZES).index("pieces and listed flags")
 _DMA_TERMS = [term for term, name in enumerate(RULE_SIZES) if any(word in name for word in ("reads", "splits", "DMA"))]
 
 # How far the fit may move a log variance: alone, with the same term of other cases, and with its whole family.
@@ -86,7 +87,7 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
     rule = np.outer([case.op is not None for case in cases] + [False], list(RULE_SIZES.values()))
     if set(space.columns) <= set(FLAGS):
-        rule[:, list(RULE_SIZES).index("pieces and listed flags")] = 0
+        rule[:, _LISTED_TERM] = 0
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
     variances = np.hstack([rule, raw, nuisance]) ** 2
@@ -123,6 +124,7 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
             join(row, term, TERM_SPREAD / 2, "rule", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")
             join(row, term, CASE_SPREAD, "case", row)
+        join(row, _LISTED_TERM, FAMILY_SPREAD, "family", "listed")  # a flag that does much also moves the best pieces
         for column, role in enumerate(of_row):
             for kind in range(3):
                 term = RAW.start + 3 * column + kind
