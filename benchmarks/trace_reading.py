@@ -84,7 +84,7 @@ def compare(shape: str, scratch: Path, repeats: int, large: int, peers: list[str
     met &= target(f"{ours[1] / peer[1]:.0%} of its memory, for a target of 25%", ours[1] <= peer[1] / 4)
     if large:
         larger = make(shape, large, scratch)
-        figures = diagnose(larger, scratch)
+        figures = min(diagnose(larger, scratch) for _ in range(repeats))
         larger.unlink()
         show(f"mxtune at {large} MB", figures)
         met &= target(
