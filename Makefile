@@ -13,8 +13,9 @@ demo: $(VENV)/.demo
 		$(BIN)/mxtune sweep $(DEMO) --engine simulated; \
 	fi
 
+# Three workers, even on two cores, since many tests wait on a launcher.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
