@@ -4,6 +4,7 @@ import numpy as np
 
 from mxtune.flags.table import PREMAP
 from mxtune.search.knowledge import Knowledge
+from mxtune.search.model.kernels import bell
 from mxtune.search.model.surrogate import Surrogate
 from mxtune.search.ranking import FAILURE_PRICE, near, ranked
 from mxtune.search.space import CUTTING_FLAGS, LAYOUT_FLAGS, Floats, Settings, generator
@@ -49,7 +50,7 @@ def _probing(known: Knowledge, setting: Settings, pool: Settings) -> Settings:
         line = pool[np.delete(pool == setting, column, axis=1).all(axis=1)]
         alike = known.signatures(line) == known.signatures(setting[None])
         line = line[alike & (known.risk(line) <= known.risk(setting[None]) + PROBE_RISK)]
-        crowding = np.exp(-0.5 * (line[:, column, None] - known.worked[:, column]) ** 2).sum(axis=1)
+        crowding = bell((line[:, column, None] - known.worked[:, column]).astype(float)).sum(axis=1)
         setting = line[crowding.argmin()]
     return setting
 

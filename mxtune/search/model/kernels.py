@@ -46,7 +46,7 @@ class Kernels:
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._tables = [(_table(each, _matern, SMOOTH), _table(each, _bell, ROUGH)) for each in space.dimensions]
+        self._tables = [(_table(each, _matern, SMOOTH), _table(each, bell, ROUGH)) for each in space.dimensions]
         self._bowls = [_bowl(each) for each in space.dimensions]
         self._listed = [column for name, column in space.columns.items() if name not in FLAGS]
         counts = self._counts(space.pool[:100])
@@ -78,9 +78,9 @@ class Kernels:
         apart = np.abs(left.counts[:, cases, :, None] - right.counts[:, cases, None, :])
         pieces, reads, splits = (_matern(each / LONG) for each in apart)
         yield pieces
-        yield _bell(apart[0] / SHORT)
+        yield bell(apart[0] / SHORT)
         yield reads
-        yield _bell(apart[1] / SHORT)
+        yield bell(apart[1] / SHORT)
         yield splits
         yield left.ends[cases] @ right.ends[cases].transpose(0, 2, 1)
         pieces = pieces * pieces
@@ -96,7 +96,7 @@ class Kernels:
         return np.asarray(np.log2([pieces, reads, np.maximum(splits, 1)]))
 
 
-def _bell(distance: Floats) -> Floats:
+def bell(distance: Floats) -> Floats:
     return np.exp(-0.5 * distance * distance)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtune.search.model.fit import Fit, Fitter
-from mxtune.search.model.kernels import Features, Kernels
+from mxtune.search.model.kernels import Features, Kernels, bell
 from mxtune.search.model.prior import DISTURBANCES, NOISE, RAW, RULE, Prior, make_prior
 from mxtune.search.model.solution import CONSTANT, LEAST_NOISE, Solution, next_tails, with_noise
 from mxtune.search.problem import Observation
@@ -182,7 +182,7 @@ class Surrogate:
 
 def _disturbances(numbers: NDArray[np.int64], cold: NDArray[np.bool_], hosts: NDArray[np.int64]) -> Floats:
     """The covariances between launches of drift, of a cold start and of a set of hosts."""
-    drift = np.exp(-0.5 * ((numbers[:, None] - numbers) / DRIFT_LAUNCHES) ** 2)
+    drift = bell((numbers[:, None] - numbers) / DRIFT_LAUNCHES)
     return np.array([drift, np.diag(cold), (hosts[:, None] == hosts) * (np.ptp(hosts) > 0)], dtype=float)
 
 
