@@ -191,6 +191,13 @@ def _start_servers(network, certificate, key):
     )
 
 
+def _wait_until_known(kubectl):
+    """The server answers for a new kind before it lists it or publishes its schema, and kubectl needs both."""
+    for verb in ("get", "explain"):
+        ask = [kubectl, verb, "jobsets.jobset.x-k8s.io"]
+        wait_for(lambda ask=ask: subprocess.run(ask, capture_output=True, check=False).returncode == 0)
+
+
 def write_kubeconfig(path, certificate, current="rig"):
     contexts = {"rig": {"cluster": "rig", "namespace": "team"}, "other": {"cluster": "none"}}
     clusters = {"rig": SERVER, "none": "https://127.0.0.1:1"}
@@ -224,7 +231,7 @@ def kube_cluster():
         api = Api(certificate)
         wait_for(lambda: api.answers("/api/v1/namespaces/default"), 300)
         subprocess.run([kubectl, "create", "-f", definition], check=True, capture_output=True)
-        wait_for(lambda: api.answers(JOBSETS))
+        _wait_until_known(kubectl)
         api("POST", "/api/v1/namespaces", {"metadata": {"name": "team"}})
         node = {
             "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
