@@ -12,6 +12,7 @@ from tests.support import Finished, missing_rig  # noqa: E402
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.pop("LIBTPU_INIT_ARGS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of children would compile the package again
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

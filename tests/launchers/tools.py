@@ -25,10 +25,12 @@ wait
 
 
 def wait_for(condition, limit=90):
-    deadline = time.monotonic() + limit
+    """Asks ever less often, since many conditions start a process, and would take a core from what they wait for."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < limit, "gave up waiting"
+        time.sleep(min(0.02 + waited / 5, 0.25))
     return value
 
 

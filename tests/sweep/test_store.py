@@ -7,26 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from mxtune.sweep import store
 from mxtune.sweep.record import read_run
+from tests.launchers.tools import alive, wait_for
+from tests.support import run_mxtune
 from tests.sweep.jobs import FAST_SHARD, SHARD, SIMULATED, command_sweep, launched
 
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-
-
-def alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
+AWKWARD_FOLDER = "mes essais é ? #%41"
 
 
 @pytest.fixture
@@ -39,7 +30,7 @@ def stalled(tmp_path):
         sweep = command_sweep(tmp_path, stall, launches=3)
         command = [sys.executable, "-m", "mxtune", "sweep", sweep, "--out", tmp_path / "run"]
         drivers.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True))
-        wait_until(lambda: (tmp_path / "stalled").exists() and (tmp_path / "stalled").read_text())
+        wait_for(lambda: (tmp_path / "stalled").exists() and (tmp_path / "stalled").read_text())
         return drivers[-1], int((tmp_path / "stalled").read_text())
 
     yield start
@@ -57,7 +48,7 @@ def test_a_stopped_driver_loses_one_launch_and_leaves_no_process(cli, stalled, t
     os.killpg(driver.pid, how)
     assert "Traceback" not in driver.communicate()[1]
     assert driver.returncode == status
-    wait_until(lambda: not alive(job))
+    wait_for(lambda: not alive([job]))
     assert len(read_run(tmp_path / "run").launches) == number - 1
     result = cli("sweep", tmp_path / "job.toml", "--out", tmp_path / "run", "--json").json
     assert (result["verdict"], result["launches"]["confirm"], result["launches"]["failed"]) == ("faster", 12, 0)
@@ -107,13 +98,23 @@ def test_a_full_disk_keeps_what_was_finished(cli, tmp_path, monkeypatch):
     assert cli(*arguments).json["candidate"] == {SHARD: FAST_SHARD}
 
 
-@pytest.fixture
-def finished(cli, tmp_path):
-    folder = tmp_path / "mes essais é ? #%41"
+def _sweep_in(folder):
+    return "sweep", folder / "s.toml", "--out", folder / "run ü", "--json"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store") / AWKWARD_FOLDER
     folder.mkdir()
     (folder / "s.toml").write_text(SIMULATED)
-    arguments = ("sweep", folder / "s.toml", "--out", folder / "run ü", "--json")
-    return arguments, folder / "run ü", cli(*arguments).json
+    return folder, run_mxtune(*_sweep_in(folder)).json
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    """A copy of a finished run: the arguments that resume it, its folder, and its result."""
+    folder = shutil.copytree(original[0], tmp_path / AWKWARD_FOLDER)
+    return _sweep_in(folder), folder / "run ü", original[1]
 
 
 def _remove(path):
