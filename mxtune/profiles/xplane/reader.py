@@ -35,7 +35,6 @@ _DURATION, _EVENT_STAT = tag(3, VARINT), tag(4, SIZED)
 _METADATA_STAT = tag(5, SIZED)
 _DOUBLE, _UINT, _INT, _STRING, _REF = tag(2, FIXED64), tag(3, VARINT), tag(4, VARINT), tag(5, SIZED), tag(7, VARINT)
 _LARGE = 32 * MiB  # such a file gets a second thread, and lines that no rule uses are passed over uncounted
-_MOST_PENDING = 32
 _BATCH_EVENTS, _BATCH_BYTES = 16_384, 8 * MiB
 
 
@@ -122,7 +121,10 @@ class _Plane:
 
 
 class _Decoder:
-    """Decodes batches of events in order, on a thread of its own while the reader looks for more."""
+    """Decodes batches of events in order, on a thread of its own while the reader looks for more.
+
+    The reader never waits for it, since wanted events crowd in a few lines. `limits.KEPT_EVENTS` bounds the backlog.
+    """
 
     def __init__(self, buffer: Buffer, thread: ThreadPoolExecutor | None) -> None:
         self.buffer, self.thread = buffer, thread
@@ -133,12 +135,13 @@ class _Decoder:
     def add(self, plane: _Plane, batch: Ints, first_row: int) -> None:
         if self.thread:
             self.pending.append(self.thread.submit(self._decode, plane, batch, first_row))
-            self.wait(_MOST_PENDING)
+            while self.pending and self.pending[0].done():
+                self.pending.popleft().result()  # raises for a damaged batch
         else:
             self._decode(plane, batch, first_row)
 
-    def wait(self, pending: int = 0) -> None:
-        while len(self.pending) > pending:
+    def wait(self) -> None:
+        while self.pending:
             self.pending.popleft().result()
 
     def column(self, key: str, dtype: type) -> np.ndarray:
@@ -294,5 +297,8 @@ def _read(buffer: Buffer, thread: ThreadPoolExecutor | None) -> Trace:
 
 
 def read_xplane(buffer: Buffer) -> Trace:
-    with ThreadPoolExecutor(1) as thread:
+    thread = ThreadPoolExecutor(1)
+    try:
         return _read(buffer, thread if len(buffer.raw) > _LARGE else None)
+    finally:
+        thread.shutdown(cancel_futures=True)
