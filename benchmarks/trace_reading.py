@@ -7,6 +7,7 @@ minutes and 6 GB.
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -82,16 +83,22 @@ def compare(shape: str, scratch: Path, repeats: int, large: int, peers: list[str
             show(f"{name} aggregate_xplane_events", run(command, scratch)[:2])
     met = target(f"{peer[0] / ours[0]:.1f} times as fast as ProfileData, for a target of 3", peer[0] >= 3 * ours[0])
     met &= target(f"{ours[1] / peer[1]:.0%} of its memory, for a target of 25%", ours[1] <= peer[1] / 4)
-    if large:
-        larger = make(shape, large, scratch)
-        figures = min(diagnose(larger, scratch) for _ in range(repeats))
-        larger.unlink()
-        show(f"mxtune at {large} MB", figures)
-        met &= target(
-            f"{figures[0] / ours[0]:.1f} times the time for {large / 200:g} times the size",
-            figures[0] / ours[0] <= large / 200,
-        )
-    return met
+    return met & growth(path, make(shape, large, scratch), scratch, repeats) if large else met
+
+
+def growth(small: Path, large: Path, scratch: Path, repeats: int) -> bool:
+    """Each large run stands between two small ones, so that a change in the machine's speed falls on both sizes."""
+    ratios, runs, before = [], [], diagnose(small, scratch)[0]
+    for _ in range(repeats):
+        runs.append(diagnose(large, scratch))
+        after = diagnose(small, scratch)[0]
+        ratios.append(runs[-1][0] / statistics.mean([before, after]))
+        before = after
+    size, most = large.stat().st_size, large.stat().st_size / small.stat().st_size
+    large.unlink()
+    show(f"mxtune at {size / 1e6:.0f} MB", min(runs))
+    ratio, spread = statistics.median(ratios), f"{min(ratios):.1f} to {max(ratios):.1f}"
+    return target(f"{ratio:.1f} times the time ({spread}) for {most:.1f} times the size", ratio <= most)
 
 
 def many_hosts(scratch: Path) -> bool:
