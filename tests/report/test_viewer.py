@@ -8,12 +8,12 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 import urllib.parse
 import urllib.request
 
 import pytest
 
+from tests.launchers.tools import wait_for
 from tests.support import ROOT, missing_rig
 
 pytestmark = pytest.mark.isolated
@@ -70,11 +70,9 @@ def test_tensorboard_lists_and_opens_the_run_folder_as_it_is(run):
         _,
         address,
     ):
-        deadline = time.monotonic() + 60
-        while not (sessions := ask(address, "runs")) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        assert len(sessions) == len(list(run.glob("launches/*/plugins")))
-        assert any(name.startswith("MegaScale:") for name in event_names(address, min(sessions)))
+        profiled = len(list(run.glob("launches/*/plugins")))
+        wait_for(lambda: len(ask(address, "runs")) == profiled)  # it finds them one by one
+        assert any(name.startswith("MegaScale:") for name in event_names(address, min(ask(address, "runs"))))
 
 
 def test_a_folder_with_no_profile_is_refused(cli, tmp_path):

@@ -126,10 +126,10 @@ def test_a_preempted_jobset_is_replaced_and_a_suspended_one_awaited(cluster, mak
 
 def test_the_first_slice_waits_for_a_driver_that_waits_and_goes_without_one(cluster, make):
     cluster.controller.free = [0]
-    launcher = make({"idle": 4}, queue_timeout=7)
+    launcher = make({"idle": 4}, queue_timeout=7, name="alone")  # a stand-in pod sees other tests' drivers too
     with pytest.raises(SweepError, match="did not get its hosts in 7 s"):
         launcher.hold()
-    assert launcher.said.count("submitted JobSet test") == 1
+    assert launcher.said.count("submitted JobSet alone") == 1
     wait_for(lambda: "status" in cluster.api.jobsets()[0])
 
 
