@@ -122,6 +122,8 @@ class SshRig:
         self.hosts = []
         self.options = ["-F", str(self.folder / "ssh config")]
         _program("ssh")
+        if Path((account := pwd.getpwuid(_real_user())).pw_shell).name in ("nologin", "false"):
+            missing_rig(f"sshd cannot let in {account.pw_name}, who has no login shell")
         for name in ("key", "host_key"):
             subprocess.run([_program("ssh-keygen"), "-qt", "ed25519", "-N", "", "-f", self.folder / name], check=True)
         (self.folder / "banner").write_text("Authorised users only.\n")
