@@ -105,3 +105,19 @@ def test_too_many_wanted_events_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "KEPT_EVENTS", 100)
     with pytest.raises(Unreadable, match="past the limit of 100 MegaScale events"):
         read(job(steps=20).xspace().SerializeToString())
+
+
+@pytest.mark.parametrize("place", [0, 100, 199])
+def test_damage_that_only_the_decoding_thread_sees_is_refused(monkeypatch, place):
+    def profile(tail):
+        event = XEvent(metadata_id=1, offset_ps=1).SerializeToString()
+        lines = (sized(3, sized(4, event + tail * (number == place))) for number in range(200))
+        plane = XPlane(name=HOST)
+        plane.event_metadata[1].id, plane.event_metadata[1].name = 1, "MapDmaBuffer"
+        return sized(1, plane.SerializeToString() + b"".join(lines))
+
+    monkeypatch.setattr(reader, "_LARGE", 0)
+    monkeypatch.setattr(reader, "_BATCH_EVENTS", 1)
+    assert len(read(profile(b"")).rows(Kind.MAP)) == 200
+    with pytest.raises(Unreadable, match="it is damaged"):
+        read(profile(b"\x22\x7f"))  # a stat that runs past its event's end
