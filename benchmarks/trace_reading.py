@@ -83,7 +83,9 @@ def compare(shape: str, scratch: Path, repeats: int, large: int, peers: list[str
             show(f"{name} aggregate_xplane_events", run(command, scratch)[:2])
     met = target(f"{peer[0] / ours[0]:.1f} times as fast as ProfileData, for a target of 3", peer[0] >= 3 * ours[0])
     met &= target(f"{ours[1] / peer[1]:.0%} of its memory, for a target of 25%", ours[1] <= peer[1] / 4)
-    return met & growth(path, make(shape, large, scratch), scratch, repeats) if large else met
+    if large:
+        met &= growth(path, make(shape, large, scratch), scratch, repeats)
+    return met
 
 
 def growth(small: Path, large: Path, scratch: Path, repeats: int) -> bool:
