@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := sweeps/quickstart.toml
 
-.PHONY: demo test lint
+.PHONY: demo test test-libtpu lint
 
 demo: $(VENV)/.demo
 	@if $(BIN)/mxtune sweep $(DEMO) --dry-run >/dev/null; then \
@@ -17,6 +17,13 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
+# The only target that installs libtpu, which comes under Google Cloud's terms. It has an environment of its own.
+test-libtpu:
+	$(MAKE) VENV=$(VENV)-libtpu $(VENV)-libtpu/.dev
+	$(VENV)-libtpu/bin/pip install --quiet -e '.[emulate]'
+	$(VENV)-libtpu/bin/pip install --quiet --no-deps --upgrade --target .rigs/libtpu-0.0.42.1 libtpu==0.0.42.1
+	$(VENV)-libtpu/bin/python -m pytest -n 3 --dist loadfile -m libtpu $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,11 +31,11 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[emulate]'
+	$(BIN)/pip install --quiet -e .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[emulate,xprof,ray,dev]'
+	$(BIN)/pip install --quiet -e '.[xprof,ray,dev]'
 	@touch $@ $(VENV)/.demo
 
 $(BIN)/pip:

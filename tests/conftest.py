@@ -8,7 +8,7 @@ from tests.isolation import isolate
 
 ISOLATED = isolate()  # first of all: a process that has threads cannot enter a user namespace
 
-from tests.support import Finished, missing_rig  # noqa: E402
+from tests.support import NO_LIBTPU, Finished, missing_rig  # noqa: E402
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.pop("LIBTPU_INIT_ARGS", None)
@@ -21,11 +21,20 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    runtime = item.get_closest_marker("runtime")
-    if (runtime or item.get_closest_marker("isolated")) and not ISOLATED:
+    needs_libtpu = item.get_closest_marker("libtpu")
+    if needs_libtpu and not importlib.util.find_spec("libtpu"):
+        pytest.skip(NO_LIBTPU)
+    if (needs_libtpu or item.get_closest_marker("isolated")) and not ISOLATED:
         missing_rig("this system gives no private network namespace")
-    if runtime and not importlib.util.find_spec("libtpu"):
-        missing_rig("libtpu is not installed; it is the 'emulate' extra, on Linux x86-64")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """Count the tests that need libtpu, just above the totals."""
+    yield
+    skipped = [report for report in terminalreporter.stats.get("skipped", ()) if NO_LIBTPU in str(report.longrepr)]
+    if skipped:
+        terminalreporter.write_line(f"{len(skipped)} tests were skipped because {NO_LIBTPU}")
 
 
 @pytest.fixture

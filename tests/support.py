@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ.get("MXTUNE_TEST_DATA", ROOT.parent / "shared"))
 RIGS = ROOT / ".rigs"
+NO_LIBTPU = "libtpu is not installed; `make test-libtpu` installs it and runs them"
 
 
 def missing_rig(reason):
@@ -31,7 +32,7 @@ def old_libtpu():
     """A folder for PYTHONPATH that holds the oldest libtpu which the emulated engine supports."""
     folder = RIGS / "libtpu-0.0.42.1"
     if not (folder / "libtpu").is_dir():
-        missing_rig("libtpu 0.0.42.1 is not installed; .ci/run installs it")
+        pytest.skip(NO_LIBTPU)
     return folder
 
 

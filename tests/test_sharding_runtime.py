@@ -20,7 +20,7 @@ from mxtune.units import MiB
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 from tests.support import old_libtpu
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 CASES_PER_OP = 8
 MOST_PIECES = 60

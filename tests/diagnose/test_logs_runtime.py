@@ -13,7 +13,7 @@ from mxtune.workload import Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured
 from tests.support import old_libtpu
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 JOB = """
 cluster = { engine = "emulated", slices = 2 }

@@ -13,7 +13,7 @@ from mxtune.units import KiB, MiB
 from mxtune.workload import Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 BY_FLAGS = {"memory-copy", "dma-delay", "reduction-latency", "large-transfer", "unpipelined-permute"}
 

@@ -194,7 +194,7 @@ def test_hosts_need_no_jax_no_libtpu_and_no_recent_python(tmp_path, body, notes)
     assert (inventory.versions, [finding.rule for finding in inventory.findings]) == ({}, notes)
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 def test_remote_hosts_libtpu_is_asked_about_every_value(tmp_path):
     engine = make_engine(tmp_path, "true")
     sets = [FlagSet({"megascale_grpc_num_channels": value}) for value in (4, "many", 8)]

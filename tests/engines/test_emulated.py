@@ -23,7 +23,7 @@ from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured, output_of, with_fault
 from tests.support import missing_rig, old_libtpu
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 SMALL = Case(name="small", op="all_reduce", bytes=4096)
 BRIEF = BenchmarkSettings(samples=2, warmup=1)

@@ -52,7 +52,7 @@ def release(request, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(old_libtpu()))
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 @pytest.mark.usefixtures("release")
 def test_known_flags_take_the_values_that_we_say():
     kinds = {name: kind for name, kind in known_kinds().items() if kind != "other" and name != "flagfile"}
@@ -78,7 +78,7 @@ WORDS = st.one_of(
 GAPS = st.sampled_from([" "] * 12 + ["  ", " \\ ", " \n", "\n ", "\n", "\t", ","])
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
 @given(st.lists(st.tuples(WORDS, GAPS), min_size=2, max_size=8))
 def test_random_strings_are_read_as_libtpu_reads_them(pieces):
@@ -100,7 +100,7 @@ def start():
 """
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 @settings(max_examples=EXAMPLES // 5)
 @given(st.lists(st.sampled_from(["--N=@", "-N @", "N=@", "\u2013N=@", "'--N=@'", "\t--N=@", "\\", "--"]), min_size=3))
 def test_the_value_in_force_is_the_one_that_we_read(tmp_path_factory, forms):
@@ -116,7 +116,7 @@ def test_the_value_in_force_is_the_one_that_we_read(tmp_path_factory, forms):
     assert used == [parse_flags(text).flags.get("log_dir", str(folders[-1]))]
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 def test_no_real_flag_is_taken_for_a_slip():
     with open(ask_child.find_library()[0], "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         names = {name.decode() for name in re.compile(rb"\0FLAGS_(\w+)").findall(data, len(data) // 2)}
@@ -124,7 +124,7 @@ def test_no_real_flag_is_taken_for_a_slip():
     assert {name for name in names if near_miss(name)} == set()
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 def test_the_option_has_libtpu_judge_unfamiliar_flags(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("MEGASCALE_NUM_SLICES", "2")  # as on real hosts, where libtpu then speaks of retired flags
     script = 'export @V="--megascale_port_name=xla_no_such_flag \\\n  --xla_no_such_flag=1 \\\n  @p=1GB"\n'
@@ -166,7 +166,7 @@ def test_apply_flags_merges_and_changes_nothing_on_a_fault(monkeypatch):
     assert os.environ[V] == filled("@A @B @P")
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 def test_apply_flags_works_after_importing_jax_but_not_after_libtpu_starts(tmp_path):
     program = """
 ask_child._leave_network = lambda: True  # the test has a private network already

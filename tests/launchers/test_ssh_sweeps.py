@@ -82,7 +82,7 @@ def test_jax_on_two_slices_of_two_hosts(rig, sweep, cli, tmp_path):
     wait_for(lambda: not rig.leftovers())
 
 
-@pytest.mark.runtime
+@pytest.mark.libtpu
 def test_the_real_runtime_across_two_namespaces(rig, sweep, cli, tmp_path):
     done = cli(
         *sweep(

@@ -16,7 +16,7 @@ from mxtune.units import GiB, MiB
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 from tests.support import ROOT
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 SEND = re.compile(r"= \((\w+)\[([\d,]*)\].* send\(.*")
 WITHIN_A_SLICE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?\(")

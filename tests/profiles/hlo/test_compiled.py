@@ -11,7 +11,7 @@ from mxtune.errors import InputError
 from mxtune.profiles.hlo import read_hlo
 from mxtune.units import KiB
 
-pytestmark = pytest.mark.runtime
+pytestmark = pytest.mark.libtpu
 
 
 def compile_into(folder, *names, flags=""):
