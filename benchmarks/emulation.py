@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mxtune.engines.base import Request, Setup
-from mxtune.engines.emulated import EmulatedEngine
-from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
 from mxtune.launchers.base import Reservation

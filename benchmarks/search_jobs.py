@@ -16,8 +16,8 @@ from mxtune.engines.simulated.presets import PRESETS
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.results import PremapEvidence
-from mxtune.search.problem import Observation, Problem
-from mxtune.search.space import LAYOUT_FLAGS, Auto, Choices, Floats, Settings, Space
+from mxtune.search.problem import Auto, Choices, Observation, Problem
+from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 

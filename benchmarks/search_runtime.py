@@ -12,7 +12,7 @@ from typing import Any
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, SHARD_SIZE, THRESHOLD
-from mxtune.sweep.record import read_run
+from mxtune.runs.record import read_run
 from mxtune.units import KiB
 from mxtune.workload import step_seconds
 

@@ -10,8 +10,7 @@ from scipy import stats
 from benchmarks import search_jobs
 from benchmarks.search import FIRST_SEED, noise_for, said, searched
 from benchmarks.search_jobs import Floats, Noise
-from mxtune.results import Verdict
-from mxtune.search.confirm import arms, decide
+from mxtune.verdict.confirm import Verdict, arms, decide
 from mxtune.workload import Case
 
 JOB = (Case(name="job"),)

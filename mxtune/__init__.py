@@ -8,14 +8,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mxtune.errors import InputError, MxtuneError, SweepError
+from mxtune.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mxtune.api import compare, diagnose_trace, read_result, run_sweep
     from mxtune.findings import Diagnosis, Finding
     from mxtune.flags.process import apply_flags
-    from mxtune.sweep.result import Result
-
-__version__ = "0.1.0"
+    from mxtune.runs.result import Result
 
 __all__ = [
     "Diagnosis",
@@ -31,7 +30,7 @@ __all__ = [
     "run_sweep",
 ]
 
-_HOMES = {"Diagnosis": "findings", "Finding": "findings", "Result": "sweep.result", "apply_flags": "flags.process"}
+_HOMES = {"Diagnosis": "findings", "Finding": "findings", "Result": "runs.result", "apply_flags": "flags.process"}
 
 
 def __getattr__(name: str) -> object:

@@ -10,10 +10,10 @@ from mxtune.files import write_atomic
 from mxtune.findings import Diagnosis
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.parse import read_flags
-from mxtune.sweep.file import SweepFile, load_sweep
-from mxtune.sweep.profiled import launch_flags
-from mxtune.sweep.record import REPORT, RESULT, Run, read_run
-from mxtune.sweep.result import Result
+from mxtune.runs.profiled import launch_flags
+from mxtune.runs.record import REPORT, RESULT, SWEEP, Purpose, Run, read_run
+from mxtune.runs.result import Result
+from mxtune.sweepfile.file import SweepFile, load_sweep
 from mxtune.units import parse_size
 
 PathLike = str | os.PathLike[str]
@@ -31,7 +31,7 @@ def run_sweep(
 ) -> Result:
     """Search and confirm, as ``mxtune sweep`` does. `progress` is given each line of progress."""
     path = Path(sweep)
-    return _finish(load_sweep(path, engine), path, Path(out or default_out(path, engine)), None, progress)
+    return _finish(load_sweep(path, engine), path, Path(out or default_out(path, engine)), SWEEP, progress)
 
 
 def compare(
@@ -49,7 +49,8 @@ def compare(
         raise InputError("there are no flags to compare; give at least one, such as --megascale_chunk_size=16777216")
     candidate = FlagSet() if file.baseline_flags.merged(asked) == file.baseline_flags else asked
     digest = hashlib.sha256(f"{asked} {file.search.confirm}".encode(errors="replace")).hexdigest()[:6]
-    return _finish(file, path, Path(out or f"{default_out(path, engine)}-compare-{digest}"), candidate, progress)
+    folder = Path(out or f"{default_out(path, engine)}-compare-{digest}")
+    return _finish(file, path, folder, Purpose("compare", candidate), progress)
 
 
 def diagnose_trace(*paths: PathLike, flags: Flags = "", host_memory: int | str | None = None) -> Diagnosis:
@@ -74,13 +75,13 @@ def _flag_set(flags: Flags) -> FlagSet:
     return read_flags(flags if isinstance(flags, str) else str(FlagSet(flags)), "flags")
 
 
-def _finish(file: SweepFile, path: Path, out: Path, candidate: FlagSet | None, progress: Say | None) -> Result:
+def _finish(file: SweepFile, path: Path, out: Path, purpose: Purpose, progress: Say | None) -> Result:
     from mxtune.report import run_page
     from mxtune.sweep import loop
 
     say = progress or (lambda line: None)
     fresh = not (out / RESULT).exists()
-    run = loop.run_sweep(file, path.name, out, say, candidate)
+    run = loop.run_sweep(file, path.name, out, say, purpose)
     if not (out / REPORT).exists() or fresh:
         try:
             write_atomic(out / REPORT, run_page.render(run))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 MeasuredOn = Literal["tpu", "cpu", "emulation", "simulation", "command"]
@@ -84,14 +84,3 @@ class Gain:
     estimate: float
     low: float
     high: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verdict:
-    """The confirmation's decision. `more_launches` is about how many more would settle an inconclusive one."""
-
-    decision: Literal["faster", "keep", "inconclusive"]
-    gain: Gain | None = None
-    case_gains: Mapping[str, Gain] = field(default_factory=dict)
-    slower_cases: tuple[str, ...] = ()
-    more_launches: int | None = None

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, SHARD_SIZE, THRESHOLD, Flag
-from mxtune.workload import DTYPE_BYTES, Case
+from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,10 @@ def flags_that_act(case: Case) -> tuple[Flag, ...]:
     """The flags that can change a case's layout. All can, for a number that the user's own job prints."""
     if case.op is None:
         return DMA_SIZE, THRESHOLD, SHARD_SIZE, CHUNK_SIZE
-    if case.op == "permute":
+    collective = COLLECTIVES[case.op]
+    if collective.one_to_one:
         return (CHUNK_SIZE,)
-    return (DMA_SIZE, THRESHOLD, SHARD_SIZE) if case.op == "all_reduce" else (DMA_SIZE, SHARD_SIZE)
+    return (DMA_SIZE, THRESHOLD, SHARD_SIZE) if collective.round_trip else (DMA_SIZE, SHARD_SIZE)
 
 
 def pieces(case: Case, flags: FlagSet, slices: int, libtpu: str | None = None) -> int:
@@ -42,18 +43,19 @@ def layout(case: Case, flags: FlagSet, slices: int, libtpu: str | None = None) -
     """A case with no `op` has one empty piece whatever the flags, since nothing is known of it."""
     if case.op is None:
         return Layout(pieces=1, largest_piece=0, dma_reads=1)
+    collective = COLLECTIVES[case.op]
     width = DTYPE_BYTES[case.dtype]
-    parts = slices if case.op in ("reduce_scatter", "all_to_all") else 1
+    parts = slices if collective.splits else 1
     elements = parts * max(1, round(case.bytes / width / parts))  # as the benchmark rounds an odd size
     size = elements * width
-    if case.op == "permute":
+    if collective.one_to_one:
         chunk = flags.size(CHUNK_SIZE, libtpu)
         cuts = max(1, size // chunk) if chunk else 1
         return Layout(pieces=cuts, largest_piece=size - (cuts - 1) * chunk, dma_reads=cuts)
-    if case.op in ("all_gather", "all_to_all"):  # nothing is added up, so a cut may fall inside an element
+    if not collective.reduces:  # nothing is added up, so a cut may fall inside an element
         elements, width = size, 1
     shard = max(1, flags.size(SHARD_SIZE, libtpu))
-    if case.op == "all_reduce":
+    if collective.round_trip:
         cuts = _ceil(size, max(1, flags.size(THRESHOLD, libtpu)))
         if cuts > slices:
             cuts = slices * _ceil(size, slices * shard)
@@ -62,7 +64,7 @@ def layout(case: Case, flags: FlagSet, slices: int, libtpu: str | None = None) -
     cuts = min(cuts, elements)
     piece = elements // cuts * width
     return Layout(
-        pieces=cuts * slices if case.op == "all_gather" else cuts,
+        pieces=cuts * slices if collective.broadcasts else cuts,
         largest_piece=piece + elements % cuts * width,
         dma_reads=_ceil(cuts, _ceil(flags.size(DMA_SIZE, libtpu), piece)),
     )

@@ -1,6 +1,7 @@
 """Building blocks for the sweep file's tables. Each layer declares the tables that it reads."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -21,7 +22,7 @@ def _whole(value: object) -> object:
     return value
 
 
-def one_of(*choices: str) -> BeforeValidator:
+def one_of(choices: Collection[str]) -> BeforeValidator:
     """Accepts any of `choices`, in any letter case."""
 
     def check(value: object) -> str:

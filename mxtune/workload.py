@@ -10,27 +10,70 @@ from mxtune.units import format_size
 MOST_IN_FLIGHT = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Collective:
-    """One kind of collective. The factors take the slice count and multiply the input bytes per device."""
+    """One kind of collective. `sent` and `output` take the slice count, and multiply the input bytes per device."""
 
     name: str
     transfer_type: str  # MegaScale's name for it, in HLO and profiles
-    aliases: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
     sent: Callable[[int], float]
-    output: Callable[[int], float]
+    output: Callable[[int], float] = lambda slices: 1
+    reduces: bool = False  # it adds up the slices' inputs
+    splits: bool = False  # its input is one equal part for each slice
+    gathers: bool = False  # its output is one equal part from each slice
+    one_to_one: bool = False  # each slice sends all to one other, in chunks rather than shards
+
+    @property
+    def round_trip(self) -> bool:
+        """Each piece goes to the slice that sums it, and the sum comes back."""
+        return self.reduces and not self.splits
+
+    @property
+    def broadcasts(self) -> bool:
+        """Each slice sends its whole input to every other."""
+        return self.gathers and not self.splits
 
 
-COLLECTIVES = {
-    collective.name: collective
-    for collective in (
-        Collective("all_reduce", "ALL_REDUCE", ("psum", "pmean"), lambda n: 2 * (n - 1) / n, lambda n: 1),
-        Collective("reduce_scatter", "REDUCE_SCATTER", ("psum_scatter",), lambda n: (n - 1) / n, lambda n: 1 / n),
-        Collective("all_gather", "ALL_GATHER", (), lambda n: n - 1, lambda n: n),
-        Collective("all_to_all", "ALL_TO_ALL", ("all2all", "a2a"), lambda n: (n - 1) / n, lambda n: 1),
-        Collective("permute", "ONE_TO_ONE", ("ppermute", "collective_permute", "one_to_one"), lambda n: 1, lambda n: 1),
-    )
-}
+ALL_REDUCE = Collective(
+    name="all_reduce",
+    transfer_type="ALL_REDUCE",
+    aliases=("psum", "pmean"),
+    sent=lambda slices: 2 * (slices - 1) / slices,
+    reduces=True,
+)
+REDUCE_SCATTER = Collective(
+    name="reduce_scatter",
+    transfer_type="REDUCE_SCATTER",
+    aliases=("psum_scatter",),
+    sent=lambda slices: (slices - 1) / slices,
+    output=lambda slices: 1 / slices,
+    reduces=True,
+    splits=True,
+)
+ALL_GATHER = Collective(
+    name="all_gather",
+    transfer_type="ALL_GATHER",
+    sent=lambda slices: slices - 1,
+    output=lambda slices: slices,
+    gathers=True,
+)
+ALL_TO_ALL = Collective(
+    name="all_to_all",
+    transfer_type="ALL_TO_ALL",
+    aliases=("all2all", "a2a"),
+    sent=lambda slices: (slices - 1) / slices,
+    splits=True,
+    gathers=True,
+)
+PERMUTE = Collective(
+    name="permute",
+    transfer_type="ONE_TO_ONE",
+    aliases=("ppermute", "collective_permute", "one_to_one"),
+    sent=lambda slices: 1,
+    one_to_one=True,
+)
+COLLECTIVES = {each.name: each for each in (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, PERMUTE)}
 
 DTYPE_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "u32": 4, "s8": 1, "u8": 1}
 _DTYPE_ALIASES = {
@@ -75,6 +118,10 @@ class Case:
     calls: float = 1
     in_flight: int = 1
     dtype: str = "f32"
+
+    @property
+    def reduces(self) -> bool:
+        return self.op is not None and COLLECTIVES[self.op].reduces
 
     def sent_bytes(self, slices: int) -> float:
         """What one call sends over the DCN, per device."""

@@ -6,8 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mxtune.engines.emulated import EmulatedEngine
-from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.engines.simulated.profile import Scene, write_profiles
 from mxtune.flags.flagset import FlagSet
@@ -31,7 +32,7 @@ ONE_CALL = (Case(name="gradients", op="all_reduce", bytes=MiB),)
 # No flag makes a host late or a start cold, so each worker runs one of these first.
 SECOND_HOST_IS_LATE = """
 import time
-from mxtune.worker.emulated_backend import EmulatedBackend
+from mxtune.worker.emulation.backend import EmulatedBackend
 step = EmulatedBackend.step
 EmulatedBackend.step = lambda self, number: time.sleep(0.1 * (rank == 1)) or step(self, number)
 """

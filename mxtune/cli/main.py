@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from mxtune import __version__
 from mxtune.cli.common import say
 from mxtune.errors import MxtuneError
+from mxtune.version import __version__
 
 _COMMANDS = ("init", "plan", "sweep", "compare", "emit", "report", "view")
 _SUBJECTS = ("trace", "log", "flags", "host", "storage")

@@ -11,7 +11,7 @@ import typer
 from mxtune.cli.common import say, show, show_json
 
 if TYPE_CHECKING:
-    from mxtune.sweep.result import Result
+    from mxtune.runs.result import Result
 
 Sweep = Annotated[Path, typer.Argument(metavar="SWEEP", help="The sweep file.", show_default=False)]
 Out = Annotated[

@@ -10,7 +10,7 @@ from mxtune.diagnose.trace_rules import coverage
 from mxtune.diagnose.trace_rules.cold_start import cold_start
 from mxtune.diagnose.trace_rules.dcn_hidden import dcn_hidden
 from mxtune.diagnose.trace_rules.dma_delay import dma_delay
-from mxtune.diagnose.trace_rules.job import Job
+from mxtune.diagnose.trace_rules.job import Profiled
 from mxtune.diagnose.trace_rules.large_transfer import large_transfer
 from mxtune.diagnose.trace_rules.memory_copy import memory_copy
 from mxtune.diagnose.trace_rules.permutes import sharding_slip, unpipelined_permute
@@ -108,7 +108,7 @@ def diagnose_profiles(
     """`flags` is what the job ran with, or empty where that is not known."""
     read = [host for host in profiles if not host.error]
     hosts = [host for host in read if host.multislice]
-    job = Job(
+    job = Profiled(
         hosts=hosts,
         collectives=merge_collectives(hosts),
         slices=slice_count(hosts),

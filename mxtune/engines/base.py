@@ -1,20 +1,26 @@
-"""What every engine does."""
+"""What every engine does, and the record in which it describes itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
 from mxtune.results import Failure, MeasuredOn, Measurement
+from mxtune.tables import Table
 from mxtune.workload import Case
+
+Settings = TypeVar("Settings", bound=Table)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What stays the same for every launch of a sweep. `folder` is the sweep file's."""
+    """What stays the same for every launch of a sweep.
+
+    `folder` is the sweep file's, `local` says that the hosts are this machine, and `tables` are the engine's own.
+    """
 
     cases: tuple[Case, ...]
     slices: int
@@ -24,6 +30,12 @@ class Setup:
     run_timeout: float = 600
     folder: Path = Path()
     env: Mapping[str, str] = field(default_factory=dict)
+    platform: str = "tpu"
+    local: bool = True
+    tables: tuple[Table, ...] = ()
+
+    def table(self, kind: type[Settings]) -> Settings:
+        return next(table for table in self.tables if isinstance(table, kind))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +62,6 @@ class Inventory:
 
 
 class Engine(Protocol):
-    @property
-    def measured_on(self) -> MeasuredOn: ...
-
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         """Find out, before the first launch, all that would make launches fail, and raise `MxtuneError` for it.
 
@@ -61,3 +70,29 @@ class Engine(Protocol):
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
         """Time every case once, in fresh processes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineKind:
+    """All that the rest of mxtune knows of an engine."""
+
+    name: str
+    summary: str
+    build: Callable[[Setup], Engine]  # touches nothing, and raises `InputError` for cases that it cannot run
+    measured_on: Callable[[Setup], MeasuredOn]
+    tables: Mapping[str, type[Table]] = field(default_factory=dict)  # those that it reads, by name
+    needs_table: bool = False  # the sweep file must have the table of the engine's name
+
+    needs_hosts: bool = True
+    own_job: bool = False  # it times the user's job, so a case needs no collective
+    one_number: Callable[[Setup], bool] = lambda setup: False  # a launch gives one time, whatever the cases
+    compiles_for_tpu: Callable[[Setup], bool] = lambda setup: False  # the compiler's flags can act
+    devices_per_host: Callable[[Setup], int | None] = lambda setup: None  # None where the hosts' chips decide
+    harms_tpu_hosts: Callable[[Setup], bool] = lambda setup: False
+    needs_private_network: Callable[[Setup], bool] = lambda setup: False
+    why_not_here: Callable[[Setup], str | None] = lambda setup: None  # why this machine cannot be its host
+
+    # For `mxtune init`: lines for the new file, what its reader must do, and how many hosts one machine can play.
+    example: str = ""
+    to_fill_in: str = ""
+    most_local_hosts: int | None = None

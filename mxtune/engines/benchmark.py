@@ -13,8 +13,8 @@ from mxtune.jobs import PYTHON, Cluster, Host, Job, PrivateNetwork, Process
 from mxtune.results import Failure, Measurement, Timing
 from mxtune.units import format_size
 from mxtune.worker import status
-from mxtune.worker.spec import SPLIT_OPS, TILE_BYTES, Pace, Spec, Task
-from mxtune.workload import DTYPE_BYTES, Case
+from mxtune.worker.spec import TILE_BYTES, Pace, Spec, Task
+from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
 Answers = dict[str, dict[str, Any]]  # by host
 
@@ -52,7 +52,7 @@ def make_task(case: Case, slices: int, platform: str) -> Task:
     if case.op is None:
         raise InputError(f"case {case.name} has no op, which only the command engine can do without; give it one")
     item_bytes = DTYPE_BYTES[case.dtype]
-    parts = slices if case.op in SPLIT_OPS else 1
+    parts = slices if COLLECTIVES[case.op].splits else 1
     unit = parts * (1 if platform == "emulated" else TILE_BYTES // item_bytes)
     return Task(
         name=case.name,

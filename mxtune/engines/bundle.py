@@ -4,15 +4,15 @@ import functools
 import io
 import json
 import zipfile
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from mxtune.flags.ask import child_source
 from mxtune.jobs import SCRATCH
 
 WORKER_FILE = "worker.pyz"
 WORKER = f"{SCRATCH}/{WORKER_FILE}"
+
+_BESIDE_THE_WORKER = ("errors.py", "units.py", "workload.py", "flags/ask_child.py")
 
 
 @functools.cache
@@ -22,11 +22,11 @@ def worker_archive() -> bytes:
         "__main__.py": b"from mxtune.worker.main import main\n\nmain()\n",
         "mxtune/__init__.py": b"",
         "mxtune/flags/__init__.py": b"",
-        "mxtune/flags/ask_child.py": child_source().encode(),
     }
-    for module in resources.files("mxtune.worker").iterdir():
-        if module.name.endswith(".py"):
-            sources[f"mxtune/worker/{module.name}"] = module.read_bytes()
+    package = Path(__file__).parent.parent
+    modules = [*package.glob("worker/**/*.py"), *(package / name for name in _BESIDE_THE_WORKER)]
+    for module in modules:
+        sources[f"mxtune/{module.relative_to(package)}"] = module.read_bytes()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, source in sorted(sources.items()):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxtune.engines.base import Inventory, Request, Setup
+from mxtune.engines.base import EngineKind, Inventory, Request, Setup
 from mxtune.engines.benchmark import Answers, Benchmark, run_worker
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.preflight import stop_for, survey_hosts
@@ -11,7 +11,19 @@ from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
-from mxtune.results import Failure, MeasuredOn, Measurement
+from mxtune.results import Failure, Measurement
+
+_EXAMPLE = """\
+platform = "tpu"            # or "cpu", to rehearse on this machine
+
+# [ssh]                     # with launcher = "ssh"
+# hosts = [["tpu-a-0"], ["tpu-b-0"]]    # one list for each slice
+
+# [jobset]                  # with launcher = "jobset"
+# image = "registry.example/train:latest"
+# accelerator = "tpu-v6e-slice"
+# topology = "4x4"
+"""
 
 
 class JaxEngine:
@@ -19,10 +31,6 @@ class JaxEngine:
         self._setup, self._on_tpu = setup, platform == "tpu"
         self._benchmark = Benchmark(setup=setup, settings=settings, platform=platform)
         self._libtpu: str | None = None
-
-    @property
-    def measured_on(self) -> MeasuredOn:
-        return "tpu" if self._on_tpu else "cpu"
 
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         """Survey the hosts, then have them join once: only the runtime knows the slices and the device memory."""
@@ -56,3 +64,20 @@ class JaxEngine:
         spec = self._benchmark.spec(cluster.hosts, request)
         job = self._benchmark.job(command, cluster.hosts, request, spec, lambda rank: env)
         return run_worker(cluster, job, self._libtpu)
+
+
+def _is_on_tpus(setup: Setup) -> bool:
+    return setup.platform == "tpu"
+
+
+JAX = EngineKind(
+    name="jax",
+    summary="JAX collectives on your TPU slices, or between CPU processes as a rehearsal",
+    build=lambda setup: JaxEngine(setup, setup.platform, setup.table(BenchmarkSettings)),
+    measured_on=lambda setup: "tpu" if _is_on_tpus(setup) else "cpu",
+    tables={"benchmark": BenchmarkSettings},
+    compiles_for_tpu=_is_on_tpus,
+    devices_per_host=lambda setup: None if _is_on_tpus(setup) else setup.table(BenchmarkSettings).cpu_devices,
+    example=_EXAMPLE,
+    to_fill_in="choose a launcher under [cluster] and add its table, such as [ssh] or [jobset]",
+)

@@ -27,7 +27,7 @@ class SurveyError(SweepError):
 
 
 @dataclass(frozen=True)
-class Survey:
+class HostSurvey:
     """What each host reported, by name; `worker/survey.py` has the keys."""
 
     reports: Mapping[str, Mapping[str, Any]]
@@ -101,7 +101,7 @@ def survey_hosts(
     *,
     python: str = PYTHON,
     private_network: PrivateNetwork | None = None,
-) -> Survey:
+) -> HostSurvey:
     """Ask every host, or this machine once, what it has. Without `flag_sets`, libtpu is not loaded."""
     hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
     offer = () if flag_sets is None else (_every_value(flag_sets),)
@@ -131,4 +131,4 @@ def survey_hosts(
     reports = {host.name: read_answer(job.folder, host.name) or {} for host in hosts}
     if silent := [name for name, report in reports.items() if not report]:
         raise SurveyError(f"the worker left no answer on {name_some(silent)}; check [cluster] python")
-    return Survey(reports)
+    return HostSurvey(reports)

@@ -1,15 +1,10 @@
-"""The sweep file's tables for the engines that run processes."""
+"""The ``[benchmark]`` table, which the engines that run the worker share."""
 
-import re
-import shlex
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field
 
-from mxtune.errors import suggest
-from mxtune.tables import Count, Rate, Table, Whole
-
-_SHELL_SYNTAX = re.compile(r"[|&;<>`\n]|\$[\w({]|^\s*\w+=|\*|\s~")
+from mxtune.tables import Count, Table, Whole
 
 
 class BenchmarkSettings(Table):
@@ -20,86 +15,3 @@ class BenchmarkSettings(Table):
     profile_steps: Whole = 3
     profile_hosts: Count = 8
     cpu_devices: Annotated[Count, Field(le=64)] = 1
-
-
-class EmulatedSettings(Table):
-    """``[emulated]``. `link_rate` is in bits per second."""
-
-    link_rate: Rate | None = None
-
-
-def _arguments(value: Any) -> Any:
-    """A list as it stands. A string is split as a shell would split it, or given to one if it needs one."""
-    if isinstance(value, str):
-        try:
-            return ["sh", "-c", value] if _SHELL_SYNTAX.search(value.strip()) else shlex.split(value)
-        except ValueError:
-            raise ValueError(f'{value!r} has an open quote; write a list, such as ["python3", "train.py"]') from None
-    if isinstance(value, list | tuple):
-        return [str(word) if type(word) in (int, float) else word for word in value]
-    return value
-
-
-class CommandSettings(Table):
-    """``[command]``."""
-
-    run: Annotated[tuple[str, ...], BeforeValidator(_arguments)]
-    metric: str
-    skip: Whole = 0
-    cwd: str | None = None
-
-    @field_validator("run")
-    @classmethod
-    def _names_a_program(cls, run: tuple[str, ...]) -> tuple[str, ...]:
-        if not run or not run[0].strip():
-            raise ValueError('it names no program; write a list, such as ["python3", "train.py"]')
-        return run
-
-    @field_validator("run", "cwd")
-    @classmethod
-    def _holds_no_nul(cls, value: Any) -> Any:
-        if "\0" in "".join(value or ""):
-            raise ValueError(f"{value!r} holds a NUL, which no program can be given; remove it")
-        return value
-
-    @field_validator("metric")
-    @classmethod
-    def _finds_one_number(cls, metric: str) -> str:
-        if "\b" in metric:
-            raise ValueError(
-                f"{metric!r} holds a backspace; put the pattern in single quotes, so that \\b stays as typed"
-            )
-        try:
-            pattern = re.compile(metric)
-        except (re.error, OverflowError) as error:
-            fix = "write a named group as (?P<value>...)" if re.search(r"\(\?<\w", metric) else "correct the pattern"
-            raise ValueError(f"'{metric}' is not a regular expression: {error}; {fix}") from None
-        _value_group(pattern)
-        return metric
-
-    @property
-    def pattern(self) -> re.Pattern[str]:
-        return re.compile(self.metric, re.MULTILINE)
-
-    @property
-    def names_cases(self) -> bool:
-        return "case" in self.pattern.groupindex
-
-    @property
-    def value_group(self) -> int:
-        return _value_group(self.pattern)
-
-
-def _value_group(pattern: re.Pattern[str]) -> int:
-    """The group that holds the seconds: the one named ``value``, or else the only one that is not ``case``."""
-    names = pattern.groupindex
-    for name in names:
-        if name.lower() in ("case", "cases", "value") and name not in ("case", "value"):
-            raise ValueError(f"'{pattern.pattern}' has a group named {name!r}; {suggest(name, ('case', 'value'))}")
-    if "value" in names:
-        return names["value"]
-    others = [group for group in range(1, pattern.groups + 1) if group != names.get("case")]
-    if len(others) != 1:
-        fault = "several groups" if others else "no group for the seconds"
-        raise ValueError(f"'{pattern.pattern}' has {fault}; mark the seconds as (?P<value>[\\d.]+)")
-    return others[0]

@@ -1,1 +1,1 @@
-"""libtpu's flags: the table, parsing, reading launch scripts and emitting."""
+"""libtpu's flags: the table, parsing and emitting."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from mxtune.units import GiB, KiB, MiB
 
@@ -22,7 +23,10 @@ def release(version: str | None) -> _Release:
 
 @dataclass(frozen=True, kw_only=True)
 class Flag:
-    """A flag whose value is bytes. `low` and `high` bound the default search; `smallest` is the least that runs."""
+    """A flag whose value is bytes. `low` and `high` bound the default search; `smallest` is the least that runs.
+
+    `shapes` is its part in the sharding rule. The search assumes nothing of a flag that has none, and tries its range.
+    """
 
     name: str
     label: str
@@ -32,6 +36,7 @@ class Flag:
     low: int
     high: int
     smallest: int = 0
+    shapes: Literal["pieces", "reads", "pool"] | None = None
 
     def default(self, libtpu: str | None = None) -> int:
         """The default in a libtpu release, or in the newest known one."""
@@ -44,6 +49,7 @@ class Flag:
 DMA_SIZE = Flag(
     name="megascale_target_dma_size",
     label="DMA size",
+    shapes="reads",
     meaning="device-to-host reads are merged towards this size",
     current_default=8 * MiB,
     other_defaults=(((0, 0, 0), (0, 0, 21), MiB),),
@@ -53,6 +59,7 @@ DMA_SIZE = Flag(
 THRESHOLD = Flag(
     name="megascale_sparse_reduction_threshold",
     label="sparse threshold",
+    shapes="pieces",
     meaning="small reductions use only some of the slices, in pieces of this size",
     current_default=256 * KiB,
     other_defaults=(((0, 0, 0), (0, 0, 24), MiB),),
@@ -62,6 +69,7 @@ THRESHOLD = Flag(
 SHARD_SIZE = Flag(
     name="megascale_max_reduction_shard_size",
     label="shard size",
+    shapes="pieces",
     meaning="buffers are cut into shards no larger than this",
     current_default=8 * MiB,
     other_defaults=(((0, 0, 50), (0, 0, 50), 2 * MiB),),
@@ -72,6 +80,7 @@ SHARD_SIZE = Flag(
 CHUNK_SIZE = Flag(
     name="megascale_chunk_size",
     label="chunk size",
+    shapes="pieces",
     meaning="permutes are cut into chunks of this size, so that DMA and network overlap; 0 is off",
     current_default=8 * MiB,
     low=512 * KiB,
@@ -80,6 +89,7 @@ CHUNK_SIZE = Flag(
 PREMAP = Flag(
     name="megascale_grpc_premap_memory_bytes",
     label="premap",
+    shapes="pool",
     meaning="pinned host memory, mapped at start for zero-copy transfers",
     current_default=16 * GiB,
     other_defaults=(((0, 0, 0), (0, 0, 13), 4 * GiB),),

@@ -21,14 +21,14 @@ _Reader = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueKind:
     """`read` gives a value's plainest spelling, or None where libtpu rejects it. `wanted` says what it takes."""
 
     read: _Reader
     wanted: str
 
 
-def _integer(low: int, high: int) -> Kind:
+def _integer(low: int, high: int) -> ValueKind:
     def read(text: str) -> str | None:
         match = _INTEGER.fullmatch(text.strip(BLANKS))
         if not match or (match[1] == "-" and low == 0):
@@ -37,33 +37,33 @@ def _integer(low: int, high: int) -> Kind:
         return str(value) if low <= value < high else None
 
     bound = f"below 2^{high.bit_length() - 1}"
-    return Kind(read, f"a whole number, {bound}" if low else f"a whole number, from 0 to {bound}")
+    return ValueKind(read, f"a whole number, {bound}" if low else f"a whole number, from 0 to {bound}")
 
 
 def _matching(pattern: re.Pattern[str], blanks: str) -> _Reader:
     return lambda text: text.strip(blanks) if pattern.fullmatch(text.strip(blanks)) else None
 
 
-def _or_auto(kind: Kind) -> Kind:
-    return Kind(lambda text: text if text == "auto" else kind.read(text), f"auto, or {kind.wanted}")
+def _or_auto(kind: ValueKind) -> ValueKind:
+    return ValueKind(lambda text: text if text == "auto" else kind.read(text), f"auto, or {kind.wanted}")
 
 
 _PLAIN = {
-    "bool": Kind(lambda text: _TRUTH.get(text.strip(BLANKS).lower()), "true or false"),
+    "bool": ValueKind(lambda text: _TRUTH.get(text.strip(BLANKS).lower()), "true or false"),
     "int32": _integer(-(1 << 31), 1 << 31),
     "int64": _integer(-(1 << 63), 1 << 63),
-    "real": Kind(_matching(_REAL, BLANKS), "a number"),
+    "real": ValueKind(_matching(_REAL, BLANKS), "a number"),
 }
 KINDS = {
     **_PLAIN,
     **{f"auto {name}": _or_auto(kind) for name, kind in _PLAIN.items()},
     "uint64": _integer(0, 1 << 64),
-    "duration": Kind(_matching(_DURATION, ""), "a duration with its unit, such as 90s or 5m"),
-    "tristate": Kind(
+    "duration": ValueKind(_matching(_DURATION, ""), "a duration with its unit, such as 90s or 5m"),
+    "tristate": ValueKind(
         _matching(re.compile("true|false|auto|enabled|disabled", re.I), ""), "true, false, auto, enabled or disabled"
     ),
-    "text": Kind(lambda text: text, "any text"),
-    "other": Kind(lambda text: text, "a value of its own kind"),
+    "text": ValueKind(lambda text: text, "any text"),
+    "other": ValueKind(lambda text: text, "a value of its own kind"),
 }
 
 

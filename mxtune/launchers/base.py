@@ -1,11 +1,14 @@
-"""What every launcher does."""
+"""What every launcher does, and the record in which it describes itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from mxtune.jobs import Host, Job, JobResult
+from mxtune.tables import Table
+
+Settings = TypeVar("Settings", bound=Table)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,3 +47,16 @@ class Launcher(Protocol):
 
     def release(self) -> None:
         """Let go of whatever is held. Safe at any point, and more than once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherKind(Generic[Settings]):
+    """All that the rest of mxtune knows of a launcher. `table` is the sweep file's table of the same name."""
+
+    name: str
+    build: Callable[[Reservation, Settings], Launcher]  # touches nothing
+    table: type[Settings] | None = None
+    needs_table: bool = False
+    local: bool = False  # its hosts are this machine
+    holds_tpus: Callable[[Settings], bool] = lambda settings: False  # its hosts are sure to be TPU hosts
+    why_no_tpus: Callable[[Settings], str | None] = lambda settings: None  # why they cannot be, and the fix

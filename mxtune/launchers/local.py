@@ -10,11 +10,12 @@ from pathlib import Path
 
 from mxtune.errors import InputError
 from mxtune.jobs import PRIVATE_ADDRESS, Host, Job, JobResult, PrivateNetwork
-from mxtune.launchers.base import Reservation
+from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels import bootstrap
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
+from mxtune.tables import Table
 
 LOOPBACK = "127.0.0.1"
 
@@ -115,3 +116,14 @@ class LocalLauncher(ChannelLauncher):
     def let_go(self) -> None:
         self._in_use.clear()
         self._keeper.close()
+
+
+LOCAL: LauncherKind[Table] = LauncherKind(
+    name="local",
+    build=lambda reservation, settings: LocalLauncher(reservation),
+    local=True,
+    why_no_tpus=lambda settings: (
+        "TPU slices are several machines, and the local launcher has only this one; name a launcher under"
+        ' [cluster], or rehearse with platform = "cpu", --engine emulated or --engine simulated'
+    ),
+)

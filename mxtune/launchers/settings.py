@@ -139,7 +139,7 @@ class AllocationSettings(Table):
         return self.deadline or reservation.deadline
 
 
-class _SliceSettings(AllocationSettings):
+class SliceSettings(AllocationSettings):
     accelerator: Tpu | None = None
     topology: Topology | None = None
 
@@ -169,7 +169,7 @@ class _SliceSettings(AllocationSettings):
         return count_chips(self.topology) // hosts_per_slice
 
 
-class JobSetSettings(_SliceSettings):
+class JobSetSettings(SliceSettings):
     image: Word
     accelerator: Tpu
     topology: Topology
@@ -188,7 +188,7 @@ class JobSetSettings(_SliceSettings):
         return table
 
 
-class RaySettings(_SliceSettings):
+class RaySettings(SliceSettings):
     address: Word | None = None
     resources: dict[Word, Annotated[float, Field(gt=0, strict=True, allow_inf_nan=False)]] = Field(default_factory=dict)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.jobs import Job, JobResult, Process
 from mxtune.launchers.allocation import ClientError, Queue, call, holder_script, presence
-from mxtune.launchers.base import Reservation
+from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.coordination import place
 from mxtune.launchers.channels.launcher import ChannelLauncher
@@ -201,3 +201,6 @@ def _ask(*argv: str) -> str:
 def _jobs(*filters: str) -> list[Allocation]:
     listing = _ask("squeue", "--noheader", "--all", "--states=all", "--format=%A|%T|%N|%r", *filters)
     return [Allocation(*line.strip().split("|", 3)) for line in listing.splitlines() if line.count("|") >= 3]
+
+
+SLURM = LauncherKind(name="slurm", build=SlurmLauncher, table=SlurmSettings)

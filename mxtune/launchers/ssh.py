@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 from mxtune.errors import InputError
-from mxtune.launchers.base import Reservation
+from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Connection, Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
@@ -113,3 +113,6 @@ def _check(settings: SshSettings, reservation: Reservation) -> None:
 def _file_name(destination: str) -> str:
     host = destination.removeprefix("ssh://").rpartition("@")[2]
     return re.sub(r"^[.-]|[^A-Za-z0-9._-]", "_", host)[:100] or "host"
+
+
+SSH = LauncherKind(name="ssh", build=SshLauncher, table=SshSettings, needs_table=True)

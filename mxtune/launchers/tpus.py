@@ -20,6 +20,7 @@ class Accelerator:
     nickname: str
     topologies: tuple[str, ...]
     cubes: bool = False
+    devices_per_chip: int = 1
     placement_policy: bool = False
 
     def host_counts(self, topology: str) -> tuple[int, ...]:
@@ -44,6 +45,7 @@ ACCELERATORS = (
         nickname="TPU7x",
         topologies=("1x1x1", *_UNDER_A_CUBE),
         cubes=True,
+        devices_per_chip=2,
         placement_policy=True,
     ),
 )

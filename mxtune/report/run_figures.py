@@ -8,10 +8,10 @@ from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import FLAGS, PREMAP
 from mxtune.report import svg
 from mxtune.report.svg import Chart, Figure
+from mxtune.runs.record import Launch, Run
+from mxtune.runs.result import ArmTimes, CaseResult
 from mxtune.search.effects import Effect, Point, effects
 from mxtune.sweep.progress import describe_changes
-from mxtune.sweep.record import Launch, Run
-from mxtune.sweep.result import Arm, CaseResult
 from mxtune.units import format_duration, format_rate, format_size
 from mxtune.workload import step_seconds
 
@@ -71,7 +71,7 @@ def progress(run: Run) -> Figure | None:
     return Figure("The search", chart, caption, legend)
 
 
-def _arms(case: CaseResult) -> Iterator[tuple[str, str, Arm]]:
+def _arms(case: CaseResult) -> Iterator[tuple[str, str, ArmTimes]]:
     for (style, role), arm in zip(_ARMS, (case.baseline, case.candidate), strict=True):
         if arm:
             yield style, role, arm
@@ -119,7 +119,7 @@ def first_calls(cases: Sequence[CaseResult]) -> Figure | None:
     return Figure("First call against steady state", chart, "Every restart pays for what lies past the line.", legend)
 
 
-def _first_and_steady(arm: Arm) -> str:
+def _first_and_steady(arm: ArmTimes) -> str:
     return f"{format_duration(arm.first_call_seconds or 0)} first, then {format_duration(arm.seconds)}"
 
 

@@ -6,9 +6,9 @@ from mxtune.diagnose.host import in_brief
 from mxtune.report import run_figures, wording
 from mxtune.report.page import fill
 from mxtune.report.summary import case_table
+from mxtune.runs.record import Run
 from mxtune.sweep.conclude import case_results, findings
 from mxtune.sweep.progress import describe_changes
-from mxtune.sweep.record import Run
 
 
 def render(run: Run) -> str:

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterator
 
 from mxtune.report.terminal import printable
+from mxtune.runs.record import Run
 from mxtune.sweep.conclude import summarise
-from mxtune.sweep.record import Run
 
 _COLUMNS = (
     "launch",

@@ -7,7 +7,7 @@ from pathlib import Path
 from mxtune.flags.table import VARIABLE
 from mxtune.report import wording
 from mxtune.report.terminal import finding_lines, table
-from mxtune.sweep.result import Arm, CaseResult, Result
+from mxtune.runs.result import ArmTimes, CaseResult, Result
 from mxtune.units import format_duration, format_rate, format_size
 
 
@@ -34,7 +34,7 @@ def case_table(cases: Iterable[CaseResult]) -> list[list[str]]:
 
 
 def _row(case: CaseResult) -> dict[str, str]:
-    def seconds(arm: Arm | None) -> str:
+    def seconds(arm: ArmTimes | None) -> str:
         return format_duration(arm.seconds) if arm else ""
 
     rates = [arm.bus_bandwidth for arm in (case.baseline, case.candidate) if arm and arm.bus_bandwidth]

@@ -12,7 +12,7 @@ from typing import Any
 
 from mxtune.errors import InputError
 from mxtune.naming import counted
-from mxtune.sweep.record import MANIFEST, read_run
+from mxtune.runs.record import MANIFEST, read_run
 
 _USUAL_PORT = 8791
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mxtune.results import Gain, MeasuredOn
 
 if TYPE_CHECKING:  # pydantic is slow to import, and `diagnose trace` does not need it
-    from mxtune.sweep.result import Result
+    from mxtune.runs.result import Result
 
 MEASURED_ON: dict[MeasuredOn, str] = {
     "tpu": "Measured on TPUs.",

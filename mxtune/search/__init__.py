@@ -1,1 +1,1 @@
-"""The space, the surrogate, premap sizing and the confirmation's statistics."""
+"""What to launch next, and the candidate: the space, the surrogate and premap sizing."""

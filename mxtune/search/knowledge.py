@@ -53,7 +53,7 @@ class Knowledge:
         for launch in (each for each in self.history if each.pieces):
             flags = self.problem.baseline.merged(launch.changes)
             for case in self.problem.cases:
-                recompiled = flags.switch(HOST_REDUCTION) is False and case.op in ("all_reduce", "reduce_scatter")
+                recompiled = flags.switch(HOST_REDUCTION) is False and case.reduces
                 if case.op and case.name in launch.pieces and not recompiled:
                     expected = sharding.pieces(case, flags, self.problem.slices, self.problem.libtpu)
                     if launch.pieces[case.name] != expected:

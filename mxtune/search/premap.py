@@ -12,8 +12,8 @@ from mxtune.diagnose.premap import advise_premap
 from mxtune.findings import Finding
 from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.search.problem import Observation, Problem
-from mxtune.search.space import Auto, entries
+from mxtune.search.problem import Auto, Observation, Problem
+from mxtune.search.space import entries
 from mxtune.units import MiB, format_size
 
 DOUBLINGS = 3  # after so many starved launches the need is far off, and the size quadruples

@@ -1,15 +1,35 @@
 """What a search is asked, and what it learns from each launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mxtune.flags.flagset import FlagSet
+from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.results import PremapEvidence
-from mxtune.search.space import Entry
 from mxtune.workload import Case
 
 SAMPLERS = ("model", "tpe", "random", "grid")
+
+
+@dataclass(frozen=True)
+class Range:
+    """The powers of two from `low` to `high`."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: Sequence[FlagValue]
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Premap is sized from evidence. Another of the five flags takes its default range."""
+
+
+Entry = Range | Choices | Auto
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,11 @@
 A setting is a row of indices, one for each dimension, so that thousands can be judged at once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +16,6 @@ from mxtune import sharding
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import (
-    DMA_SIZE,
     FLAGS,
     HOST_REDUCTION,
     PIECE_LIMIT,
@@ -29,44 +25,22 @@ from mxtune.flags.table import (
     THRESHOLD,
     Flag,
 )
+from mxtune.search.problem import Auto, Choices, Entry, Problem, Range
 from mxtune.units import format_size
 from mxtune.workload import Case
-
-if TYPE_CHECKING:
-    from mxtune.search.problem import Problem
 
 Settings = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 POOL_LIMIT = 30_000  # a larger space is sampled, not listed
-LAYOUT_FLAGS = tuple(name for name in FLAGS if name != PREMAP.name)
-CUTTING_FLAGS = tuple(name for name in LAYOUT_FLAGS if name != DMA_SIZE.name)  # those that decide the pieces
+RULED_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes)  # those that the sharding rule explains
+LAYOUT_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes in ("pieces", "reads"))
+CUTTING_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes == "pieces")
 LIMITS = (
     f"shards stay at least {SHARD_TO_THRESHOLD} times the sparse threshold, pieces under {format_size(PIECE_LIMIT)}"
     " and premap within host memory"
 )
-
-
-@dataclass(frozen=True)
-class Range:
-    """The powers of two from `low` to `high`."""
-
-    low: int
-    high: int
-
-
-@dataclass(frozen=True)
-class Choices:
-    values: Sequence[FlagValue]
-
-
-@dataclass(frozen=True)
-class Auto:
-    """Premap is sized from evidence. Another of the five flags takes its default range."""
-
-
-Entry = Range | Choices | Auto
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import FLAGS
 from mxtune.search.problem import Problem
-from mxtune.search.space import LAYOUT_FLAGS, Space, distinct_rows, entries
+from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Space, distinct_rows, entries
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class SpaceSurvey:
     """The varied flags that can matter for a workload, those that cannot, and the counts of settings."""
 
     matter: tuple[str, ...]
@@ -36,15 +35,15 @@ def probe_sets(problem: Problem) -> list[FlagSet]:
     return sets
 
 
-def survey(problem: Problem) -> Survey:
+def survey(problem: Problem) -> SpaceSurvey:
     """What the sharding rule says of a space, without a launch. Premap under "auto" is not counted."""
     space = Space(problem)
     space.check()
-    five = Space(replace(problem, space={name: each for name, each in entries(problem).items() if name in FLAGS}))
+    five = Space(replace(problem, space={name: each for name, each in entries(problem).items() if name in RULED_FLAGS}))
     signatures = np.unique(five.signatures(five.pool), return_inverse=True)[1]
     inert = [name for name in LAYOUT_FLAGS if name in five.columns and not _tells_apart(five, name, signatures)]
-    others = math.prod(len(each.values) for each in space.dimensions if each.name not in FLAGS)
-    return Survey(
+    others = math.prod(len(each.values) for each in space.dimensions if each.name not in RULED_FLAGS)
+    return SpaceSurvey(
         matter=tuple(name for name in entries(problem) if name not in inert),
         inert=tuple(inert),
         settings=len(five.pool) * others,

@@ -1,1 +1,1 @@
-"""The sweep file, the run folder and the loop."""
+"""The loop that searches and confirms, and what it would cost."""

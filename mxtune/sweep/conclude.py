@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from mxtune.findings import Finding
-from mxtune.results import Verdict
-from mxtune.search.confirm import decide
-from mxtune.sweep.record import Launch, Run
-from mxtune.sweep.result import Arm, CaseResult, LaunchCounts, Result
+from mxtune.runs.record import Launch, Run
+from mxtune.runs.result import ArmTimes, CaseResult, LaunchCounts, Result
+from mxtune.verdict.confirm import Verdict, decide
 from mxtune.workload import Case
 
 
@@ -66,7 +65,7 @@ def case_results(run: Run) -> tuple[CaseResult, ...]:
     )
 
 
-def summarise(case: Case, launches: Sequence[Launch], slices: int) -> Arm | None:
+def summarise(case: Case, launches: Sequence[Launch], slices: int) -> ArmTimes | None:
     """Medians over the launches that worked. Bandwidths follow nccl-tests, summed over a host's devices."""
     measurements = [launch.measurement for launch in launches if launch.measurement]
     if not measurements:
@@ -76,7 +75,7 @@ def summarise(case: Case, launches: Sequence[Launch], slices: int) -> Arm | None
     firsts = [timing.first_call for timing in timings if timing.first_call is not None]
     moved = dataclasses.replace(case, bytes=timings[0].bytes or case.bytes)
     per_second = measurements[0].devices_per_host / seconds
-    return Arm(
+    return ArmTimes(
         seconds=seconds,
         first_call_seconds=statistics.median(firsts) if firsts else None,
         algorithm_bandwidth=max(moved.bytes, moved.output_bytes(slices)) * per_second if case.op else None,
@@ -87,7 +86,7 @@ def summarise(case: Case, launches: Sequence[Launch], slices: int) -> Arm | None
 def findings(run: Run) -> Iterator[Finding]:
     """What bears on the verdict: the preflight's and the search's findings, and the baseline's symptoms."""
     yield from run.manifest.findings
-    if run.sweep.cluster.launcher != "local":
+    if not run.sweep.launcher.local:
         hosts = run.manifest.host_findings
         yield from (finding for finding in hosts if finding.severity == "problem" or finding.rule == "odd-host")
     measured = [launch for launch in run.launches if launch.measurement]

@@ -7,9 +7,9 @@ from mxtune.engines.base import Setup
 from mxtune.engines.benchmark import make_pace
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.launchers.tpus import CHIPS_PER_HOST
-from mxtune.search.confirm import TYPICAL_NOISE, smallest_gain
-from mxtune.sweep.file import SweepFile
+from mxtune.sweepfile.file import SweepFile
 from mxtune.units import format_duration
+from mxtune.verdict.confirm import TYPICAL_NOISE, smallest_gain
 
 _SIMULATED_LAUNCH = 0.1
 _JOB_LAUNCH = 180.0  # a launch inside held pods took this long in a public sweep
@@ -60,7 +60,7 @@ def chips_per_host(sweep: SweepFile) -> int:
     cluster = sweep.cluster
     if sweep.measured_on not in ("tpu", "command") or cluster.platform != "tpu":
         return 0
-    table = sweep.tables.topology_table
+    table = sweep.slice_table
     return (table.chips_per_host(cluster.hosts_per_slice) if table else 0) or CHIPS_PER_HOST
 
 

@@ -11,7 +11,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.naming import name_some
 from mxtune.profiles.logs import HostLog, read_logs
 from mxtune.results import Failure, PremapEvidence
-from mxtune.sweep.record import Run
+from mxtune.runs.record import Run
 from mxtune.units import MiB, format_size
 
 NICS_FLAG = "megascale_grpc_interface_prefixes"

@@ -11,16 +11,16 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster, Job, JobResult
 from mxtune.launchers.base import Launcher
 from mxtune.results import Failure, Measurement
+from mxtune.runs.record import Launch, Role
+from mxtune.runs.store import Store, now
 from mxtune.sweep import evidence, preflight
 from mxtune.sweep.progress import Progress
-from mxtune.sweep.record import Launch, Role
-from mxtune.sweep.store import Store, now
 
 REPEATS = 3  # of one launch that keeps being lost to the cluster
 _BUSY_PAUSE = 4.0  # seconds, times the attempt: a TPU's device files can stay busy for a while after a process ends
 
 
-class Bench:
+class HeldHosts:
     """Holds the hosts from the first launch on, and stores each launch as it ends."""
 
     def __init__(self, store: Store, engine: Engine, launcher: Launcher, progress: Progress) -> None:
@@ -35,7 +35,7 @@ class Bench:
     def hold(self) -> Cluster:
         """Get the hosts, and check them if they are not the ones just used."""
         sweep = self._store.run.sweep
-        local = sweep.cluster.launcher == "local" or sweep.measured_on == "simulation"
+        local = sweep.launcher.local or not sweep.engine.needs_hosts
         before, cluster = self._cluster, Cluster(hosts=self._launcher.hold(), run=self._run, local=local)
         if before is None or before.hosts != cluster.hosts:
             preflight.check_hosts(self._store, self._engine, cluster)
@@ -60,7 +60,7 @@ class Bench:
     def _number_hosts(self, cluster: Cluster) -> int:
         sets = self._store.run.manifest.host_sets
         names = tuple(f"{host.name} {host.identity}".strip() for host in cluster.hosts)
-        if self._store.run.measured_on == "simulation":
+        if not self._store.run.sweep.engine.needs_hosts:
             names = ()
         if names not in sets:
             if any(launch.counted for launch in self._store.run.launches):

@@ -10,29 +10,29 @@ from mxtune.errors import InputError, SweepError
 from mxtune.flags.flagset import FlagSet
 from mxtune.launchers.base import Launcher
 from mxtune.naming import counted
-from mxtune.search.confirm import arms
+from mxtune.runs.record import MANIFEST, SWEEP, Purpose, Run, read_run
+from mxtune.runs.store import Store, open_store
 from mxtune.search.space import Space
 from mxtune.sweep import preflight, wiring
 from mxtune.sweep.conclude import conclude
-from mxtune.sweep.file import SweepFile
-from mxtune.sweep.launching import Bench
+from mxtune.sweep.launching import HeldHosts
 from mxtune.sweep.progress import Progress, describe_changes
-from mxtune.sweep.record import MANIFEST, Run, read_run
-from mxtune.sweep.store import Store, open_store
+from mxtune.sweepfile.file import SweepFile
+from mxtune.verdict.confirm import arms
 
 Say = Callable[[str], None]
 
 _NO_RUN = "00000000"  # stands for the id of a run that has not started
 
 
-def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, candidate: FlagSet | None = None) -> Run:
-    """Finish the run in `out`. With a `candidate` there is no search, only its confirmation."""
-    if candidate is not None and sweep.search.confirm < 2:
+def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose = SWEEP) -> Run:
+    """Finish the run in `out`. A comparison has no search, only the confirmation."""
+    if purpose.kind == "compare" and sweep.search.confirm < 2:
         raise InputError(f"{name}: search.confirm is {sweep.search.confirm}, too few to compare; set it to 12")
     if not (out / MANIFEST).exists():
         _prepare(sweep, _NO_RUN, out, say)  # so that a sweep which cannot start leaves no folder
     try:
-        with open_store(out, sweep, name, candidate) as store:
+        with open_store(out, sweep, name, purpose) as store:
             if store.run.result:
                 say(f"{out} is finished, so nothing is launched.")
             else:
@@ -66,27 +66,27 @@ def _drive(store: Store, say: Say) -> None:
     if done := len(run.searched) + len(run.confirmed):
         say(f"Resuming {run.path} after {counted(done, 'launch')}.")
     try:
-        bench = Bench(store, engine, launcher, Progress(say))
-        if run.manifest.candidate is None:
-            bench.hold()  # the search needs the hosts' libtpu release and memory
-            _search(store, bench)
-        _confirm(store, bench, say)
+        hosts = HeldHosts(store, engine, launcher, Progress(say))
+        if run.is_searching:
+            hosts.hold()  # the search needs the hosts' libtpu release and memory
+            _search(store, hosts)
+        _confirm(store, hosts, say)
         store.finish(conclude(store.run))
     finally:
         launcher.release()
 
 
-def _search(store: Store, bench: Bench) -> None:
+def _search(store: Store, hosts: HeldHosts) -> None:
     from mxtune.search.study import Search  # Optuna is slow to import, and a comparison does not need it
 
     history = [launch.observation() for launch in store.run.searched]
     with contextlib.closing(Search(store.run.problem(), store.run.path / "study.db", history)) as search:
         while len(store.run.searched) < store.run.sweep.search.launches and (changes := search.propose()) is not None:
-            search.observe(bench.launch("search", changes).observation())
+            search.observe(hosts.launch("search", changes).observation())
         store.update(candidate=search.candidate(), search_findings=tuple(search.notes()))
 
 
-def _confirm(store: Store, bench: Bench, say: Say) -> None:
+def _confirm(store: Store, hosts: HeldHosts, say: Say) -> None:
     candidate, count = store.run.candidate, store.run.sweep.search.confirm
     if not candidate or count < 2:
         return
@@ -98,4 +98,4 @@ def _confirm(store: Store, bench: Bench, say: Say) -> None:
         if done[arm]:
             done[arm] -= 1
         else:
-            bench.launch(arm, candidate if arm == "candidate" else FlagSet())
+            hosts.launch(arm, candidate if arm == "candidate" else FlagSet())

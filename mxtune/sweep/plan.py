@@ -6,20 +6,21 @@ from typing import Any
 
 from mxtune import sharding
 from mxtune.diagnose.premap import advise_premap
-from mxtune.engines.simulated.presets import PRESETS
 from mxtune.findings import Finding
 from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PIECE_LIMIT, PREMAP, SHARD_SIZE
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.search.confirm import FEWEST, smallest_gain
-from mxtune.search.space import Auto, entries
-from mxtune.search.survey import Survey, survey
+from mxtune.launchers.tpus import find_accelerator
+from mxtune.search.problem import Auto
+from mxtune.search.space import entries
+from mxtune.search.survey import SpaceSurvey, survey
 from mxtune.sweep.cost import Cost, chips_per_host, estimate_cost
-from mxtune.sweep.file import SweepFile
 from mxtune.sweep.wiring import make_engine
+from mxtune.sweepfile.file import SweepFile
 from mxtune.units import format_size
-from mxtune.workload import Case
+from mxtune.verdict.confirm import FEWEST, smallest_gain
+from mxtune.workload import COLLECTIVES, Case
 
 _FAR_SMALLER = 16
 _ROOM = 4  # the estimate of premap demand may be short by this factor
@@ -66,7 +67,7 @@ class Plan:
 
     sweep: SweepFile
     cases: tuple[CasePlan, ...]
-    space: Survey
+    space: SpaceSurvey
     premap: PremapPlan
     smallest_gain: float | None
     cost: Cost
@@ -120,7 +121,7 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
     )
 
 
-def _survey(sweep: SweepFile, premap: PremapPlan) -> Survey:
+def _survey(sweep: SweepFile, premap: PremapPlan) -> SpaceSurvey:
     """A premap that is sized from evidence cannot matter to a benchmark that fits its pool with room to spare."""
     problem = sweep.problem()
     found = survey(problem)
@@ -131,12 +132,10 @@ def _survey(sweep: SweepFile, premap: PremapPlan) -> Survey:
 
 
 def _devices_per_host(sweep: SweepFile) -> int:
-    if sweep.measured_on == "simulation":
-        return PRESETS[sweep.tables.simulated.preset].devices
-    if sweep.measured_on == "cpu":
-        return sweep.tables.benchmark.cpu_devices
-    table = sweep.tables.topology_table
-    devices_per_chip = 2 if table and table.accelerator == "tpu7x" else 1
+    if devices := sweep.engine.devices_per_host(sweep.setup()):
+        return devices
+    table = sweep.slice_table
+    devices_per_chip = find_accelerator(table.accelerator).devices_per_chip if table and table.accelerator else 1
     return max(1, chips_per_host(sweep) * devices_per_chip)
 
 
@@ -146,16 +145,16 @@ def _note(rule: str, where: str, message: str, **flags: int) -> Finding:
 
 def _piece_notes(plan: CasePlan, baseline: FlagSet, slices: int) -> Iterator[Finding]:
     case, layout = plan.case, plan.layout
-    if layout is None:
+    if layout is None or case.op is None:
         return
+    collective = COLLECTIVES[case.op]
+    cut_evenly = collective.splits or collective.gathers
     piece = format_size(layout.largest_piece)
     if layout.largest_piece >= PIECE_LIMIT:
         message = f"a piece of {piece} is more than gRPC will send, so the baseline's launch would hang"
         changed = [each for each in sharding.flags_that_act(case) if baseline.size(each) != each.default()]
         yield _note("message-too-large", case.name, message, **{each.name: each.default() for each in changed})
-    elif case.op not in ("all_reduce", "permute") and _FAR_SMALLER * layout.largest_piece < min(
-        baseline.size(SHARD_SIZE), case.bytes / slices
-    ):
+    elif cut_evenly and _FAR_SMALLER * layout.largest_piece < min(baseline.size(SHARD_SIZE), case.bytes / slices):
         message = (
             f"{case.bytes} bytes have no equal cut near the shard size, so it goes "
             f"in {layout.pieces} pieces of {piece}; pad it to a rounder size"
@@ -184,7 +183,7 @@ def _sweep_notes(sweep: SweepFile) -> Iterator[Finding]:
     if confirm and smallest_gain(confirm) is None:
         message = f"{confirm} launches are too few to confirm any gain; give {FEWEST} or more, or 0 to skip them"
         yield _note("confirm-too-short", "search.confirm", message)
-    reduces = any(case.op in ("all_reduce", "reduce_scatter") for case in sweep.cases)
+    reduces = any(case.reduces for case in sweep.cases)
     if reduces and sweep.problem().on_tpu and sweep.baseline_flags.switch(HOST_REDUCTION) is False:
         message = (
             "without host reduction, the compiler runs a reduce-scatter as an all-to-all, and an all-reduce as an "

@@ -5,7 +5,6 @@ import importlib.resources
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mxtune import __version__
 from mxtune.diagnose.host import diagnose_hosts
 from mxtune.engines.base import Engine
 from mxtune.engines.failures import classify
@@ -16,11 +15,12 @@ from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.hosts.snapshot import Snapshot
 from mxtune.jobs import PYTHON, SCRATCH, Cluster, Job, Process
+from mxtune.runs.record import Run
+from mxtune.runs.store import Store
 from mxtune.search.survey import probe_sets
 from mxtune.sweep.evidence import NICS_FLAG, named_nics
-from mxtune.sweep.file import SweepFile
-from mxtune.sweep.record import Run
-from mxtune.sweep.store import Store
+from mxtune.sweepfile.file import SweepFile
+from mxtune.version import __version__
 
 
 def flag_sets(run: Run) -> list[FlagSet]:
@@ -38,7 +38,7 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster) -> None:
     """Raise for what would make launches fail, and store what was learnt in the manifest."""
     sweep = store.run.sweep
     folder = store.empty_folder(store.run.path / "preflight")
-    snapshots = [] if sweep.measured_on == "simulation" else _scan(sweep, cluster, folder)
+    snapshots = _scan(sweep, cluster, folder) if sweep.engine.needs_hosts else []
     budget = _budget(sweep, cluster, snapshots)
     store.update(budget=budget)
     sets = flag_sets(store.run)
@@ -79,7 +79,7 @@ def _scan(sweep: SweepFile, cluster: Cluster, folder: Path) -> list[Snapshot]:
 def _budget(sweep: SweepFile, cluster: Cluster, snapshots: Sequence[Snapshot]) -> MemoryBudget:
     """The tightest host's budget. A local command may start its job anywhere, so this machine says nothing of it."""
     stated = sweep.budget()
-    if not snapshots or (cluster.local and (stated.ram or sweep.measured_on == "command")):
+    if not snapshots or (cluster.local and (stated.ram or sweep.engine.own_job)):
         return stated
     processes = len(cluster.hosts) if cluster.local else 1
     budgets = [snapshot.budget(processes=processes, reserved=stated.reserved) for snapshot in snapshots]

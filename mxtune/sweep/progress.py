@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS
-from mxtune.sweep.record import Launch, Run
+from mxtune.runs.record import Launch, Run
 from mxtune.units import format_duration, format_size
 from mxtune.workload import step_seconds
 

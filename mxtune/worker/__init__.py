@@ -1,4 +1,5 @@
 """What runs on hosts, on Python 3.10 or later.
 
-It is sent to them as one file, so it imports only itself, `flags.ask_child`, numpy and jax.
+It is sent to them as one file, so it imports only itself, the few modules that `engines.bundle` lists, and the
+libraries of its backend.
 """

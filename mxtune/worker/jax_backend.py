@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from mxtune.worker import jax_programs, machine
 from mxtune.worker.spec import Spec, Task
-from mxtune.worker.status import CONNECTING, MET, Progress
+from mxtune.worker.status import CONNECTING, MET, Stages
 
 _LONGEST_WAIT = 7 * 86400  # jax wants whole seconds that fit in 32 bits
 
@@ -55,7 +55,7 @@ class JaxProgram:
 
 
 class JaxBackend:
-    def __init__(self, spec: Spec, rank: int, progress: Progress) -> None:
+    def __init__(self, spec: Spec, rank: int, progress: Stages) -> None:
         _configure(spec)
         progress.reach(CONNECTING, "waiting for the other hosts")
         _connect(spec, rank)

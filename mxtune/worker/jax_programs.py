@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from mxtune.worker import pattern
-from mxtune.worker.spec import SPLIT_OPS, TILE_BYTES, TILE_COLUMNS, Task
+from mxtune.worker.spec import TILE_BYTES, TILE_COLUMNS, Task
 from mxtune.worker.status import WorkerError
 
 DCN, ICI = "dcn", "ici"
@@ -62,7 +62,7 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh, out: PartitionSpec
 
 def shape(task: Task, slices: int) -> tuple[int, ...]:
     """A device's input: rows of 1024 where each part is then whole tiles. Other shapes get padded or copied."""
-    part = task.elements // slices if task.op in SPLIT_OPS else task.elements
+    part = task.elements // slices if task.collective.splits else task.elements
     tiles = part * task.item_bytes // TILE_BYTES
     columns = math.gcd(tiles * TILE_COLUMNS, 1024)
     return task.elements // columns, columns

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from mxtune.worker.backend import Backend
 from mxtune.worker.spec import Spec
-from mxtune.worker.status import Progress, WorkerError, say
+from mxtune.worker.status import Stages, WorkerError, say
 from mxtune.worker.timing import TimingLoop
 
 
@@ -43,7 +43,7 @@ def _dispatch(command: str, who: str, flags: str | None = None) -> None:
 
 
 def _launch(spec: Spec, rank: int, measure: bool) -> None:
-    host, progress = spec.hosts[rank], Progress()
+    host, progress = spec.hosts[rank], Stages()
     backend = _join(spec, rank, progress)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # libtpu's handler spends seconds on a dump of every thread
     progress.join()
@@ -59,9 +59,9 @@ def _launch(spec: Spec, rank: int, measure: bool) -> None:
     backend.leave()
 
 
-def _join(spec: Spec, rank: int, progress: Progress) -> Backend:
+def _join(spec: Spec, rank: int, progress: Stages) -> Backend:
     if spec.platform == "emulated":
-        from mxtune.worker.emulated_backend import EmulatedBackend
+        from mxtune.worker.emulation.backend import EmulatedBackend
 
         return EmulatedBackend(spec, rank, progress)
     from mxtune.worker.jax_backend import JaxBackend

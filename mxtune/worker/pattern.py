@@ -6,7 +6,7 @@ the wrong place shows. Values are small enough for a sum over the slices to be e
 
 from typing import Any
 
-from mxtune.worker.spec import SPLIT_OPS, Task
+from mxtune.worker.spec import Task
 
 PERIOD = 251
 
@@ -19,13 +19,13 @@ def value(position: Any, sender: Any, salt: Any, slices: int) -> Any:
 
 def parts(task: Task, slices: int) -> int:
     """An output is made of this many equal parts: one from each slice, or a single one."""
-    return slices if task.op in ("all_gather", "all_to_all") else 1
+    return slices if task.collective.gathers else 1
 
 
 def expected(task: Task, part: Any, position: Any, receiver: Any, salt: Any, slices: int) -> Any:
     """The output on slice `receiver`, at `position` within one of its parts."""
-    if task.op in SPLIT_OPS:
+    if task.collective.splits:
         position = position + receiver * (task.elements // slices % PERIOD)
-    if task.op in ("all_reduce", "reduce_scatter"):
+    if task.collective.reduces:
         return sum(value(position, sender, salt, slices) for sender in range(slices))
-    return value(position, (receiver - 1) % slices if task.op == "permute" else part, salt, slices)
+    return value(position, (receiver - 1) % slices if task.collective.one_to_one else part, salt, slices)

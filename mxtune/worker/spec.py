@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from mxtune.workload import COLLECTIVES, Collective
+
 TILE_BYTES, TILE_COLUMNS = 4096, 128  # under jax, each part of an input is whole tiles, as a TPU stores it
-SPLIT_OPS = ("reduce_scatter", "all_to_all")  # their input is one equal part for each slice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +22,15 @@ class Task:
     in_flight: int = 1
 
     @property
+    def collective(self) -> Collective:
+        return COLLECTIVES[self.op]
+
+    @property
     def input_bytes(self) -> int:
         return self.elements * self.item_bytes
 
     def output_elements(self, slices: int) -> int:
-        if self.op == "reduce_scatter":
-            return self.elements // slices
-        return self.elements * slices if self.op == "all_gather" else self.elements
+        return round(self.elements * self.collective.output(slices))
 
     def output_bytes(self, slices: int) -> int:
         return self.output_elements(slices) * self.item_bytes

@@ -26,7 +26,7 @@ def say(text: str) -> None:
     os.write(1, f"mxtune-worker: {text}\n".encode(errors="backslashreplace"))
 
 
-class Progress:
+class Stages:
     """Counts stages, alike on all hosts, and prints the count when stuck: a host that is behind has hung."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mxtune.worker.backend import Backend, Program
 from mxtune.worker.spec import Pace, Spec, Task
-from mxtune.worker.status import Progress, WorkerError
+from mxtune.worker.status import Stages, WorkerError
 
 MOST_GROUPS_PER_SAMPLE = 10
 MOST_PROFILED_CALLS = 2000  # in one step
@@ -23,10 +23,12 @@ def has_settled(history: Sequence[float], pace: Pace) -> bool:
 
 class TimingLoop:
     def __init__(
-        self, spec: Spec, backend: Backend, progress: Progress, clock: Callable[[], float] = time.perf_counter
+        self, spec: Spec, backend: Backend, progress: Stages, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._spec, self._pace, self._backend, self._progress, self._clock = spec, spec.pace, backend, progress, clock
-        self._tasks = sorted(spec.tasks, key=lambda task: task.op == "permute")  # a permute can slow what follows it
+        self._tasks = sorted(
+            spec.tasks, key=lambda task: task.collective.one_to_one
+        )  # a permute can slow what follows it
         self._programs = {task: backend.program(task) for task in self._tasks}
         self._call_seconds: dict[Task, float] = {}
         # Where the cases do not fit in memory together, each is unloaded after its turn.

@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from mxtune.engines.emulated import EmulatedEngine
-from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.flags.table import CHUNK_SIZE, PREMAP
-from mxtune.sweep.file import load_sweep
+from mxtune.sweepfile.file import load_sweep
 from mxtune.units import MiB
 from mxtune.workload import Case
 from tests.engines.rig import local_cluster, make_request, make_setup, measured

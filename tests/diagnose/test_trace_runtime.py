@@ -4,8 +4,9 @@ import pytest
 
 from mxtune import sharding
 from mxtune.diagnose.trace import diagnose_paths, premap_evidence
-from mxtune.engines.emulated import EmulatedEngine
-from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, SHARD_SIZE, THRESHOLD
 from mxtune.profiles.collectives import job_shape, observed_pieces

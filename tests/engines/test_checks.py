@@ -4,10 +4,12 @@ import platform
 
 import pytest
 
-from mxtune.engines.command import CommandEngine
-from mxtune.engines.emulated import EMULATION_ENV, EMULATION_FLAGS, EmulatedEngine, why_unavailable
+from mxtune.engines.command.engine import CommandEngine
+from mxtune.engines.command.settings import CommandSettings
+from mxtune.engines.emulated.engine import EMULATION_ENV, EMULATION_FLAGS, EmulatedEngine, why_unavailable
+from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.jax import JaxEngine
-from mxtune.engines.settings import BenchmarkSettings, CommandSettings, EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError, SweepError
 from mxtune.flags.flagset import FlagSet
 from mxtune.units import GiB, MiB

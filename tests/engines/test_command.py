@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxtune.engines.command import CommandEngine
-from mxtune.engines.metric import find_matches, read_seconds
+from mxtune.engines.command.engine import CommandEngine
+from mxtune.engines.command.metric import find_matches, read_seconds
+from mxtune.engines.command.settings import CommandSettings
 from mxtune.engines.output import plain_text
-from mxtune.engines.settings import CommandSettings
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.workload import Case

@@ -10,8 +10,9 @@ from dataclasses import replace
 import pytest
 
 from mxtune.diagnose.logs import premap_evidence
-from mxtune.engines.emulated import EmulatedEngine
-from mxtune.engines.settings import BenchmarkSettings, EmulatedSettings
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.profiles.collectives import job_shape
@@ -141,7 +142,7 @@ def test_a_piece_too_large_does_not_wait_for_the_timeout(tmp_path):
 
 
 WRONG_INPUT = """
-from mxtune.worker.emulated_backend import EmulatedProgram
+from mxtune.worker.emulation.backend import EmulatedProgram
 load = EmulatedProgram.load
 def spoil(program):
     load(program)
@@ -172,7 +173,7 @@ def test_faults(tmp_path, fault, kind, words):
 FREEZE = """
 import os, signal
 from mxtune.worker import status
-from mxtune.worker.emulated_backend import EmulatedProgram
+from mxtune.worker.emulation.backend import EmulatedProgram
 if rank == 0:
     status.STALL_SECONDS = 0.1
 is_correct = EmulatedProgram.is_correct

@@ -1,7 +1,9 @@
 import pytest
 from pydantic import ValidationError
 
-from mxtune.engines.settings import BenchmarkSettings, CommandSettings, EmulatedSettings
+from mxtune.engines.command.settings import CommandSettings
+from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.settings import BenchmarkSettings
 
 
 @pytest.mark.parametrize(

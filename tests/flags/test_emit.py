@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from mxtune.errors import InputError
 from mxtune.flags.emit import FORMATS, emit, pinned
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.follow import follow
 from mxtune.flags.table import FLAGS, PREMAP
+from mxtune.scripts.follow import follow
 from mxtune.units import GiB
 from tests.flags.forms import CHUNK, V, filled
 from tests.launchers.slurm_rig import slurm_cluster

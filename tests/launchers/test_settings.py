@@ -13,7 +13,7 @@ from mxtune.launchers.ray.launcher import RayLauncher
 from mxtune.launchers.settings import JobSetSettings, RaySettings, SlurmSettings, SshSettings
 from mxtune.launchers.slurm import SlurmLauncher
 from mxtune.launchers.tpus import ACCELERATORS
-from mxtune.sweep.file import load_sweep
+from mxtune.sweepfile.file import load_sweep
 from tests.support import ROOT, missing_rig
 
 JOBSET = {"image": "a", "accelerator": "tpu-v6e-slice", "topology": "2x2"}

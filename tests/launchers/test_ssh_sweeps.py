@@ -9,7 +9,7 @@ import venv
 import pytest
 import tomli_w
 
-from mxtune.sweep.record import read_run
+from mxtune.runs.record import read_run
 from tests.launchers.sshd_rig import SshRig
 from tests.launchers.tools import driver, wait_for
 from tests.support import ROOT

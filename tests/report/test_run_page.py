@@ -8,7 +8,7 @@ import pytest
 
 from mxtune.report import run_page
 from mxtune.results import Failure
-from mxtune.sweep.record import read_run
+from mxtune.runs.record import read_run
 from tests.support import ROOT, missing_rig, run_mxtune
 from tests.sweep.jobs import SIMULATED
 

@@ -13,8 +13,8 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION, SHARD_SIZE
 from mxtune.search.effects import effects
 from mxtune.search.knowledge import Knowledge
-from mxtune.search.problem import Observation
-from mxtune.search.space import Choices, Range, Space
+from mxtune.search.problem import Choices, Observation, Range
+from mxtune.search.space import Space
 from mxtune.units import KiB, MiB
 from tests.search.helpers import CHUNK, DMA, JOB, PERMUTE, REDUCE, SHARD, bowl, drive, launcher, problem
 

@@ -10,8 +10,7 @@ from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.results import PremapEvidence
 from mxtune.search.premap import pool_of, size_premap
-from mxtune.search.problem import SAMPLERS, Observation
-from mxtune.search.space import Auto, Choices, Range
+from mxtune.search.problem import SAMPLERS, Auto, Choices, Observation, Range
 from mxtune.units import GiB, MiB
 from tests.search.helpers import CHUNK, JOB, PERMUTE, POOL, REDUCE, bowl, drive, problem
 

@@ -7,7 +7,8 @@ from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, HOST_REDUCTION, PIECE_LIMIT, SHARD_SIZE, THRESHOLD
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.search.space import Choices, Range, Space
+from mxtune.search.problem import Choices, Range
+from mxtune.search.space import Space
 from mxtune.search.survey import probe_sets, survey
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import COLLECTIVES, Case

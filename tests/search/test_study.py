@@ -8,8 +8,7 @@ from optuna.trial import TrialState
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION, SHARD_SIZE, THRESHOLD
-from mxtune.search.problem import SAMPLERS, Observation
-from mxtune.search.space import Choices, Range
+from mxtune.search.problem import SAMPLERS, Choices, Observation, Range
 from mxtune.search.study import Search
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case

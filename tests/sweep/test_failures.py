@@ -6,9 +6,9 @@ import pytest
 
 from mxtune.flags.flagset import FlagSet
 from mxtune.launchers.local import LocalLauncher
+from mxtune.runs.record import read_run
 from mxtune.sweep import launching
 from mxtune.sweep.evidence import NICS_FLAG, idle_nics
-from mxtune.sweep.record import read_run
 from mxtune.units import GiB
 from tests.sweep.jobs import FAST_SHARD, SHARD, command_sweep, launched
 

@@ -3,7 +3,7 @@ import json
 import optuna
 import pytest
 
-from mxtune.sweep.record import read_run
+from mxtune.runs.record import read_run
 from mxtune.units import GiB, MiB
 from tests.sweep.jobs import FAST_SHARD, PREMAP, SHARD, SIMULATED, command_sweep, launched
 

@@ -43,7 +43,7 @@ def command(
 
     The file is read, never run: what cannot be worked out is reported as unresolved.
     """
-    from mxtune.flags.sources import diagnose_file, diagnose_string
+    from mxtune.scripts.sources import diagnose_file, diagnose_string
 
     if file is not None and flags is None:
         diagnosis = diagnose_file(file, ask=libtpu)

@@ -57,7 +57,7 @@ def command(
     from mxtune.flags.parse import read_flags
     from mxtune.profiles.cache import DEFAULT_SIZE, ReadCache
     from mxtune.report.trace_text import trace_summary
-    from mxtune.sweep.profiled import launch_flags
+    from mxtune.runs.profiled import launch_flags
 
     ran_with = read_flags(flags, "--flags") or launch_flags(paths)
     ram, spare = size_option("--host-memory", host_memory), size_option("--reserved", reserved) or 0

@@ -15,7 +15,7 @@ from mxtune.report.terminal import printable
 def _of_run(path: Path) -> tuple[FlagSet, str | None, list[str]]:
     """A run's flags, its libtpu release, and what to know before using them."""
     from mxtune.report.wording import MEASURED_ON
-    from mxtune.sweep.record import read_run
+    from mxtune.runs.record import read_run
 
     if (result := read_run(path).result) is None:
         raise InputError(f"{path} has not finished; resume it with the command that started it")
@@ -31,7 +31,7 @@ def _of_run(path: Path) -> tuple[FlagSet, str | None, list[str]]:
 
 
 def _update(path: Path, flags: FlagSet, pin: bool, libtpu: str | None) -> None:
-    from mxtune.flags.into import update_file
+    from mxtune.scripts.into import update_file
 
     update = update_file(path, flags, pin=pin, libtpu=libtpu)
     for line in update.diff:

@@ -24,8 +24,8 @@ def command(
     ] = None,
 ) -> None:
     """Write a commented sweep file, for your own job's collectives if given its profile or compiled HLO."""
-    from mxtune.sweep.init import DEFAULT_ENGINE, SAMPLE, draft_sweep, read_shape
-    from mxtune.sweep.schema import check_engine
+    from mxtune.sweepfile.init import DEFAULT_ENGINE, SAMPLE, draft_sweep, read_shape
+    from mxtune.sweepfile.schema import check_engine
 
     engine = DEFAULT_ENGINE if engine is None else check_engine(engine)
     if output and (output.is_dir() or (output.is_file() and output.stat().st_size)):

@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Write a run as one offline HTML page, or as CSV."""
     from mxtune.report import run_page, spreadsheet
-    from mxtune.sweep.record import REPORT, read_run
+    from mxtune.runs.record import REPORT, read_run
 
     found = read_run(run)
     output = output or found.path / REPORT

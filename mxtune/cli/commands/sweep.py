@@ -18,7 +18,7 @@ def command(
 
     if dry_run:
         from mxtune.sweep import loop
-        from mxtune.sweep.file import load_sweep
+        from mxtune.sweepfile.file import load_sweep
 
         text = loop.dry_run(load_sweep(sweep, engine), out or api.default_out(sweep, engine))
         if as_json:

@@ -1,1 +1,1 @@
-"""The rules of ``diagnose trace``. Each is a function from a `Job` to findings."""
+"""The rules of ``diagnose trace``. Each is a function from a `Profiled` to findings."""

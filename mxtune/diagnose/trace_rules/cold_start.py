@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, label
+from mxtune.diagnose.trace_rules.job import Profiled, label
 from mxtune.findings import Finding
 from mxtune.profiles.host_profile import CollectiveStats
 from mxtune.units import format_duration
@@ -12,7 +12,7 @@ _CLEAR_OF_THE_REST = 1.25
 _FEWEST_CALLS = 3
 
 
-def _extra(job: Job, each: CollectiveStats) -> float:
+def _extra(job: Profiled, each: CollectiveStats) -> float:
     if each.count < _FEWEST_CALLS or not each.later_seconds or not each.later_high_seconds:
         return 0.0
     least = (_RATIO_ON_CPU if job.on_cpu else _RATIO) * each.later_seconds
@@ -20,7 +20,7 @@ def _extra(job: Job, each: CollectiveStats) -> float:
     return each.first_seconds - each.later_seconds if slow else 0.0
 
 
-def cold_start(job: Job) -> Iterator[Finding]:
+def cold_start(job: Profiled) -> Iterator[Finding]:
     extras = {each: extra for each in job.collectives if (extra := _extra(job, each))}
     if not extras or not job.is_material(total := sum(extras.values())):
         return

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job
+from mxtune.diagnose.trace_rules.job import Profiled
 from mxtune.findings import Finding
 
 _MOST_OF_A_STEP = 0.02
 _MOST_OF_THE_CALLS = 0.05  # where the profile shows no steps
 
 
-def dcn_hidden(job: Job) -> Iterator[Finding]:
+def dcn_hidden(job: Profiled) -> Iterator[Finding]:
     if not job.slack or not job.slack.rows:
         return
     host, rows = job.slack.host, job.slack.rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, costliest, per_step, tuning_note
+from mxtune.diagnose.trace_rules.job import Profiled, costliest, per_step, tuning_note
 from mxtune.findings import Finding
 from mxtune.flags.table import DMA_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
@@ -13,7 +13,7 @@ _LARGE_READ = 2 * DMA_SIZE.current_default
 _SHARE_WITH_LARGE_READS, _SHARE = 0.1, 0.5
 
 
-def _is_delayed(job: Job, each: CollectiveStats) -> bool:
+def _is_delayed(job: Profiled, each: CollectiveStats) -> bool:
     delay = each.pipeline.dma_delay
     if each.op == "permute" or each.bytes < _SMALLEST or not delay or not job.is_material(per_step(each, delay)):
         return False
@@ -22,7 +22,7 @@ def _is_delayed(job: Job, each: CollectiveStats) -> bool:
     return not job.on_cpu and delay >= _SHARE * each.median_seconds
 
 
-def dma_delay(job: Job) -> Iterator[Finding]:
+def dma_delay(job: Profiled) -> Iterator[Finding]:
     costs = {each: per_step(each, each.pipeline.dma_delay or 0) for each in job.collectives if _is_delayed(job, each)}
     if not costs:
         return

@@ -17,7 +17,7 @@ _MOST_HOSTS_APART = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Profiled:
     """`hosts` are those that show DCN transfers. `flags` is what the job ran with; empty means not known."""
 
     hosts: Sequence[HostProfile]
@@ -79,7 +79,7 @@ def recurs(symptom: Symptom, host: HostProfile) -> bool:
     return symptom.steps_hit >= 2 or (host.steps == 2 and symptom.steps_hit == 1 and symptom.count > 1)
 
 
-def in_groups(job: Job, hosts: Sequence[HostProfile]) -> list[Sequence[HostProfile]]:
+def in_groups(job: Profiled, hosts: Sequence[HostProfile]) -> list[Sequence[HostProfile]]:
     """A few odd hosts get a finding each; many, or all, share one."""
     apart = len(hosts) <= _MOST_HOSTS_APART and len(hosts) < len(job.hosts)
     return [[host] for host in hosts] if apart or not hosts else [hosts]
@@ -91,7 +91,7 @@ def where(hosts: Sequence[HostProfile]) -> str:
 
 def tuning_note(
     rule: str,
-    job: Job,
+    job: Profiled,
     costs: Mapping[CollectiveStats, float],
     seen: str,
     advice: str,

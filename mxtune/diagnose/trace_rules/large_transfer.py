@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, costliest, per_step, tuning_note
+from mxtune.diagnose.trace_rules.job import Profiled, costliest, per_step, tuning_note
 from mxtune.findings import Finding
 from mxtune.flags.table import SHARD_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
@@ -12,7 +12,7 @@ _LARGE_SEND = 2 * SHARD_SIZE.current_default
 _LITTLE_OVERLAP = 0.25
 
 
-def _takes_turns(job: Job, each: CollectiveStats) -> bool:
+def _takes_turns(job: Profiled, each: CollectiveStats) -> bool:
     """With one piece for each slice there is no pipeline, whatever happens to overlap."""
     piece, overlap = each.pipeline.send_bytes or 0, each.pipeline.overlap
     if each.op == "permute" or piece < _LARGE_SEND:
@@ -21,7 +21,7 @@ def _takes_turns(job: Job, each: CollectiveStats) -> bool:
     return each.bytes < 1.5 * shares * piece or (overlap is not None and overlap < _LITTLE_OVERLAP)
 
 
-def large_transfer(job: Job) -> Iterator[Finding]:
+def large_transfer(job: Profiled) -> Iterator[Finding]:
     costs = {each: per_step(each, each.pipeline.exposed or 0) for each in job.collectives if _takes_turns(job, each)}
     if not costs:
         return

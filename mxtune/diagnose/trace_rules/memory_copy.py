@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from mxtune.diagnose.trace_rules.job import Job, in_groups, where
+from mxtune.diagnose.trace_rules.job import Profiled, in_groups, where
 from mxtune.diagnose.trace_rules.premap_size import (
     blames_premap,
     copies,
@@ -14,7 +14,7 @@ from mxtune.findings import Finding
 from mxtune.flags.table import ZERO_COPY_FLAGS
 
 
-def _zero_copy_advice(job: Job) -> tuple[str, Mapping[str, bool]]:
+def _zero_copy_advice(job: Profiled) -> tuple[str, Mapping[str, bool]]:
     if off := turned_off(job.flags):
         cause = f"--{off[0]}=false turns zero-copy receive off, which more premap cannot cure."
         return cause, dict.fromkeys(off, True)
@@ -23,7 +23,7 @@ def _zero_copy_advice(job: Job) -> tuple[str, Mapping[str, bool]]:
     return cause + otherwise, dict.fromkeys(ZERO_COPY_FLAGS, True)
 
 
-def memory_copy(job: Job) -> Iterator[Finding]:
+def memory_copy(job: Profiled) -> Iterator[Finding]:
     copying = [host for host in job.hosts if copies(host)]
     for hosts in in_groups(job, copying):
         worst = max(hosts, key=lambda host: host.copies.seconds_per_step)

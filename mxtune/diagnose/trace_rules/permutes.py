@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, costliest, per_step, tuning_note
+from mxtune.diagnose.trace_rules.job import Profiled, costliest, per_step, tuning_note
 from mxtune.findings import Finding
 from mxtune.flags.table import CHUNK_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
@@ -17,14 +17,14 @@ def _chunk(each: CollectiveStats) -> int:
     return each.pipeline.send_bytes or (each.bytes // each.pipeline.sends if each.pipeline.sends else 0)
 
 
-def _is_unpipelined(job: Job, each: CollectiveStats) -> bool:
+def _is_unpipelined(job: Profiled, each: CollectiveStats) -> bool:
     chunk, overlap = _chunk(each), each.pipeline.overlap
     if chunk >= each.bytes:
         return chunk >= (4 * CHUNK_SIZE.low if job.size(CHUNK_SIZE) == 0 else _LARGE_CHUNK)
     return chunk >= _LARGE_CHUNK and overlap is not None and overlap < _LITTLE_OVERLAP
 
 
-def unpipelined_permute(job: Job) -> Iterator[Finding]:
+def unpipelined_permute(job: Profiled) -> Iterator[Finding]:
     permutes = (each for each in job.collectives if each.op == "permute" and _is_unpipelined(job, each))
     costs = {each: per_step(each, each.pipeline.exposed or 0) for each in permutes}
     if not costs:
@@ -42,7 +42,7 @@ def unpipelined_permute(job: Job) -> Iterator[Finding]:
     yield tuning_note("unpipelined-permute", job, costs, seen, advice, evidence, flags)
 
 
-def sharding_slip(job: Job) -> Iterator[Finding]:
+def sharding_slip(job: Profiled) -> Iterator[Finding]:
     """Data parallelism across slices needs no permute, and a profile cannot tell a pipeline from a mistake."""
     permutes = [each for each in job.collectives if each.op == "permute"]
     moved, total = (sum(each.bytes * each.calls_per_step for each in group) for group in (permutes, job.collectives))

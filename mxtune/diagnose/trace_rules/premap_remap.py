@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, in_groups, where
+from mxtune.diagnose.trace_rules.job import Profiled, in_groups, where
 from mxtune.diagnose.trace_rules.premap_size import premap_advice, remaps
 from mxtune.findings import Finding
 from mxtune.units import format_size
 
 
-def premap_remap(job: Job) -> Iterator[Finding]:
+def premap_remap(job: Profiled) -> Iterator[Finding]:
     remapping = [host for host in job.hosts if remaps(host)]
     for hosts in in_groups(job, remapping):
         worst = max(hosts, key=lambda host: host.maps.seconds_per_step)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mxtune.diagnose.premap import advise_premap
-from mxtune.diagnose.trace_rules.job import Job, recurs
+from mxtune.diagnose.trace_rules.job import Profiled, recurs
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP, ZERO_COPY_FLAGS
 from mxtune.profiles.host_profile import HostProfile
@@ -49,7 +49,7 @@ def shortfall(hosts: Sequence[HostProfile]) -> int:
     return max(max(min(each.most_bytes_in_a_step, PREMAP.high // 2), each.largest, 1) for each in symptoms)
 
 
-def premap_advice(job: Job, hosts: Sequence[HostProfile]) -> tuple[str, dict[str, int], dict[str, int]]:
+def premap_advice(job: Profiled, hosts: Sequence[HostProfile]) -> tuple[str, dict[str, int], dict[str, int]]:
     """A sentence, the evidence for it, and the flag to set."""
     pool, outside = job.size(PREMAP), shortfall(hosts)
     size = advise_premap(pool + outside, job.budget)

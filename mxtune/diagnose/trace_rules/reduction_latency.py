@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.diagnose.trace_rules.job import Job, costliest, per_step, power_below, tuning_note
+from mxtune.diagnose.trace_rules.job import Profiled, costliest, per_step, power_below, tuning_note
 from mxtune.findings import Finding
 from mxtune.flags.table import SHARD_SIZE, THRESHOLD
 from mxtune.profiles.host_profile import CollectiveStats
@@ -14,7 +14,7 @@ _SLOWEST_DCN = 100e9 / 8  # bytes a second, for a host
 _MOST_WIRE_SHARE = 0.5
 
 
-def _wire_seconds(job: Job, each: CollectiveStats) -> float:
+def _wire_seconds(job: Profiled, each: CollectiveStats) -> float:
     """What its bytes alone would take: at the best rate that the profile shows, or at least at a TPU host's."""
     slices = job.slices or 2
 
@@ -25,7 +25,7 @@ def _wire_seconds(job: Job, each: CollectiveStats) -> float:
     return sent(each) / max(_SLOWEST_DCN / max(1, *(host.devices for host in job.hosts)), *rates, 0)
 
 
-def _is_cut_small(job: Job, each: CollectiveStats) -> bool:
+def _is_cut_small(job: Profiled, each: CollectiveStats) -> bool:
     piece = each.pipeline.send_bytes
     if not piece or piece >= each.bytes:
         return False
@@ -35,7 +35,7 @@ def _is_cut_small(job: Job, each: CollectiveStats) -> bool:
     return each.op == "all_reduce" and (piece <= THRESHOLD.current_default if many_slices else piece < _SMALL_SEND)
 
 
-def _changes(job: Job, worst: CollectiveStats, piece: int) -> dict[str, int]:
+def _changes(job: Profiled, worst: CollectiveStats, piece: int) -> dict[str, int]:
     changes = {}
     if worst.op == "all_reduce":
         wanted = max(4 * piece, 2 * job.size(THRESHOLD), THRESHOLD.current_default)
@@ -45,7 +45,7 @@ def _changes(job: Job, worst: CollectiveStats, piece: int) -> dict[str, int]:
     return job.keeping_ratio(changes) if changes else {SHARD_SIZE.name: SHARD_SIZE.current_default}
 
 
-def reduction_latency(job: Job) -> Iterator[Finding]:
+def reduction_latency(job: Profiled) -> Iterator[Finding]:
     costs = {}
     for each in job.collectives:
         if _is_cut_small(job, each) and (wire := _wire_seconds(job, each)) < _MOST_WIRE_SHARE * each.median_seconds:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mxtune.diagnose.trace_rules.job import Job, in_groups, where
+from mxtune.diagnose.trace_rules.job import Profiled, in_groups, where
 from mxtune.findings import Finding
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.intervals import Floats
@@ -65,7 +65,7 @@ def _outliers(hosts: list[HostProfile], sign: _Sign) -> Iterator[tuple[HostProfi
             yield host, own, usual
 
 
-def _findings(job: Job, hosts: list[HostProfile]) -> Iterator[Finding]:
+def _findings(job: Profiled, hosts: list[HostProfile]) -> Iterator[Finding]:
     for sign in _SIGNS:
         found = {host.name: (host, own, usual) for host, own, usual in _outliers(hosts, sign)}
         for group in in_groups(job, [host for host, _, _ in found.values()]):
@@ -90,6 +90,6 @@ def _findings(job: Job, hosts: list[HostProfile]) -> Iterator[Finding]:
             return
 
 
-def straggler(job: Job) -> Iterator[Finding]:
+def straggler(job: Profiled) -> Iterator[Finding]:
     for hosts in _peers(job.hosts):
         yield from _findings(job, hosts)

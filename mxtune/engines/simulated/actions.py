@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mxtune.engines.simulated.model import Transfer
+from mxtune.engines.simulated.model import ModelledCall
 from mxtune.engines.simulated.planes import Stat
 from mxtune.workload import DTYPE_BYTES
 
@@ -29,7 +29,7 @@ def device_number(slice_id: int) -> int:
 class Call:
     """Of each kind and phase, `most` actions are listed at the most: evenly spaced, with the first and the last."""
 
-    def __init__(self, transfer: Transfer, name: str, slice_id: int, slices: int, most: int) -> None:
+    def __init__(self, transfer: ModelledCall, name: str, slice_id: int, slices: int, most: int) -> None:
         self._transfer = transfer
         self._name = name
         self._slice = slice_id

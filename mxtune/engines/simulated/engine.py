@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxtune.engines.base import Inventory, Request, Setup
+from mxtune.engines.base import EngineKind, Inventory, Request, Setup
 from mxtune.engines.simulated import logs, model
 from mxtune.engines.simulated.noise import Noise
-from mxtune.engines.simulated.presets import PRESETS
+from mxtune.engines.simulated.presets import PRESETS, Preset
 from mxtune.engines.simulated.profile import Scene, host_names, write_profiles
 from mxtune.engines.simulated.settings import MOST_SLICES, SimulatedSettings
 from mxtune.errors import InputError
@@ -15,15 +15,13 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, PIECE_LIMIT, PREMAP, SHARD_SIZE
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.jobs import Cluster
-from mxtune.results import Failure, FailureKind, MeasuredOn, Measurement
+from mxtune.results import Failure, FailureKind, Measurement
 from mxtune.units import format_size
 
 _PROFILED_STEPS = 4
 
 
 class SimulatedEngine:
-    measured_on: MeasuredOn = "simulation"
-
     def __init__(self, setup: Setup, settings: SimulatedSettings) -> None:
         if not 2 <= setup.slices <= MOST_SLICES:
             raise InputError(f"the simulated engine models 2 to {MOST_SLICES} slices; change slices = {setup.slices}")
@@ -99,3 +97,19 @@ class SimulatedEngine:
             folder = request.folder / "logs" / host
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "tpu_driver.INFO").write_text("\n".join(log) + "\n", "utf-8", "backslashreplace")
+
+
+def _preset(setup: Setup) -> Preset:
+    return PRESETS[setup.table(SimulatedSettings).preset]
+
+
+SIMULATED = EngineKind(
+    name="simulated",
+    summary="a timing model, on any machine; it measures nothing",
+    build=lambda setup: SimulatedEngine(setup, setup.table(SimulatedSettings)),
+    measured_on=lambda setup: "simulation",
+    tables={"simulated": SimulatedSettings},
+    needs_hosts=False,
+    compiles_for_tpu=lambda setup: _preset(setup).tpu,
+    devices_per_host=lambda setup: _preset(setup).devices,
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mxtune.engines.simulated.model import Transfer
+from mxtune.engines.simulated.model import ModelledCall
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PIECE_LIMIT
 
@@ -18,7 +18,7 @@ def echo(flags: FlagSet) -> list[str]:
     return [MARK, *(line("I", f"argv[{index}]: '{argument}'") for index, argument in enumerate(arguments))]
 
 
-def allocator(pool: int, transfers: Sequence[Transfer]) -> list[str]:
+def allocator(pool: int, transfers: Sequence[ModelledCall]) -> list[str]:
     """The pool's size and peak use, and the first buffer that did not fit."""
     lines = [line("I", f"Preallocated {pool} bytes with Megascale allocator.")]
     peak = 0

@@ -17,7 +17,7 @@ _GATHER_LIMIT = 16 * KiB  # a guess at the largest output for which the compiler
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer:
+class ModelledCall:
     """One collective as the runtime runs it on the busiest host, with all its calls in flight at once.
 
     Counts and bytes are per call and device; `read`, `hop`, `reduce` and `write` are one item's seconds in a stage.
@@ -37,7 +37,7 @@ class Transfer:
     cold_seconds: float  # what the first call takes more: connections open, and buffers are touched
 
 
-def transfers(case: Case, flags: FlagSet, slices: int, preset: Preset) -> tuple[Transfer, ...]:
+def transfers(case: Case, flags: FlagSet, slices: int, preset: Preset) -> tuple[ModelledCall, ...]:
     """What a case runs, one after another."""
     return tuple(_transfer(each, flags, slices, preset) for each in _compiled(case, flags, slices, preset))
 
@@ -74,7 +74,7 @@ def _traffic(case: Case, pieces: int, slices: int) -> tuple[int, int, int]:
     return pieces, 0, pieces
 
 
-def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Transfer:
+def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> ModelledCall:
     layout = sharding.layout(case, flags, slices)
     messages, added, written = _traffic(case, layout.pieces, slices)
     piece = max(case.bytes, case.output_bytes(slices)) / layout.pieces
@@ -101,7 +101,7 @@ def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Transf
     reduce = layout.largest_piece / preset.reduce_rate if added else 0.0
     write = preset.dma_cost + layout.largest_piece * preset.devices / preset.dma_rate
     fill = read + hop * (2 if case.op == "all_reduce" else 1) + reduce + write
-    return Transfer(
+    return ModelledCall(
         case=case,
         layout=layout,
         messages=messages,

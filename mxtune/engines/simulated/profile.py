@@ -12,7 +12,7 @@ from mxtune.engines.simulated import model
 from mxtune.engines.simulated.actions import Action, Call, device_number
 from mxtune.engines.simulated.planes import Plane, Stat
 from mxtune.engines.simulated.presets import Preset
-from mxtune.engines.simulated.program import MODULE, Op, Program
+from mxtune.engines.simulated.program import MODULE, HloProgram, Op
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
 from mxtune.profiles.xplane.schema import XSpace
@@ -91,7 +91,7 @@ class _Profile:
         self._device = Plane(self._space, "/device:TPU:0")
         self._megascale = Plane(self._space, "/device:CUSTOM:Megascale Trace")
         self._host = Plane(self._space, "/host:CPU")
-        self._program = Program(scene.slices, scene.preset.devices)
+        self._program = HloProgram(scene.slices, scene.preset.devices)
         self._device.describe({"device_type_string": f"simulated {scene.preset.name}"})
 
     def serialized(self) -> bytes:
@@ -117,7 +117,7 @@ class _Profile:
             plane.sort()
         return bytes(self._space.SerializeToString())
 
-    def _lanes(self, transfer: model.Transfer, number: int, calls: int) -> list[_Lane]:
+    def _lanes(self, transfer: model.ModelledCall, number: int, calls: int) -> list[_Lane]:
         lanes = []
         op = transfer.case.op or ""
         for lane in range(min(transfer.case.in_flight, _MOST_IN_FLIGHT)):
@@ -131,7 +131,7 @@ class _Profile:
             lanes.append(_Lane(name, ops, call.actions()))
         return lanes
 
-    def _group(self, transfer: model.Transfer, lanes: list[_Lane], step: int, start: float, pace: float) -> float:
+    def _group(self, transfer: model.ModelledCall, lanes: list[_Lane], step: int, start: float, pace: float) -> float:
         """One case's calls in flight, and when they end."""
         scene = self._scene
         cold = transfer.cold_seconds if scene.cold and step == 0 else 0.0
@@ -153,7 +153,7 @@ class _Profile:
             self._remaps(transfer, len(lanes), clock.start, seconds)
         return end
 
-    def _collective(self, transfer: model.Transfer, lane: _Lane, line: str, step: int, clock: _Clock) -> None:
+    def _collective(self, transfer: model.ModelledCall, lane: _Lane, line: str, step: int, clock: _Clock) -> None:
         name = f"device_{device_number(self._slice)}_gid_{lane.name}"
         key: dict[str, Stat] = {"graph_key": f"{name}$l{step + 1}^i0"}
         summary: dict[str, Stat] = {
@@ -174,7 +174,7 @@ class _Profile:
             self._megascale.add(line, f"{action.kind} END", end, end, stats)
             self._host_events(transfer, action, start, end, hop)
 
-    def _host_events(self, transfer: model.Transfer, action: Action, start: float, end: float, hop: float) -> None:
+    def _host_events(self, transfer: model.ModelledCall, action: Action, start: float, end: float, hop: float) -> None:
         message: dict[str, Stat] = {"payload_size_bytes": action.size, "duration_us": round(hop * 1e6)}
         if action.kind == "NetworkSend":
             self._host.add(_TRANSPORT, "MegaScale: Communication Transport Send", start, start + _GAP, {})
@@ -188,7 +188,7 @@ class _Profile:
         elif action.kind == "Compute":
             self._host.add(_REDUCTION, "MegaScale: Reduction", start, end, {"buffer_size": action.size})
 
-    def _remaps(self, transfer: model.Transfer, lanes: int, start: float, seconds: float) -> None:
+    def _remaps(self, transfer: model.ModelledCall, lanes: int, start: float, seconds: float) -> None:
         """Each of the host's buffers that the pool has no room for is mapped anew."""
         scene, case = self._scene, transfer.case
         buffers = [case.bytes, case.bytes, max(1, round(case.output_bytes(scene.slices)))]

@@ -96,7 +96,7 @@ def _tuple(*shapes: Shape) -> Shape:
 _TOKEN = Shape("token[]", {"element_type": _ELEMENT_TYPES["token"]})
 
 
-class Program:
+class HloProgram:
     def __init__(self, slices: int, devices: int) -> None:
         self._slices = slices
         self._devices = devices

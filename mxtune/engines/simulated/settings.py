@@ -13,5 +13,5 @@ MOST_SLICES = 256
 class SimulatedSettings(Table):
     """`noise` scales every random and cold-start effect: 1 is as on real slices, and 0 gives the model's own times."""
 
-    preset: Annotated[str, one_of(*PRESETS)] = "v6e"
+    preset: Annotated[str, one_of(PRESETS)] = "v6e"
     noise: Annotated[float, Field(ge=0, le=10, strict=True)] = 1.0

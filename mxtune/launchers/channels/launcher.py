@@ -13,7 +13,7 @@ from mxtune.launchers.base import Reservation
 from mxtune.launchers.channels import bootstrap, coordination
 from mxtune.launchers.channels.connecting import Connection, Target, check, connect
 from mxtune.launchers.channels.pipes import Channel, Pipe, Switchboard, allow_open_files
-from mxtune.launchers.channels.running import Run, Wiring
+from mxtune.launchers.channels.running import RunningJob, Wiring
 from mxtune.naming import name_some
 from mxtune.units import format_duration
 
@@ -123,7 +123,7 @@ class ChannelLauncher(ABC):
             network=network,
         )
         try:
-            result = Run(job, wiring, self._switchboard).complete()
+            result = RunningJob(job, wiring, self._switchboard).complete()
         except BaseException:
             self._switchboard.close_all()
             raise

@@ -90,7 +90,7 @@ class Output:
         self._dropped += max(0, size - len(kept))
 
 
-class Delivery:
+class Download:
     """The files of one host. Each appears whole or not at all; one whose name cannot be used is passed over."""
 
     def __init__(self, folder: Path, host: str) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from mxtune.jobs import HostResult, Job, JobResult, Process
 from mxtune.launchers.channels.coordination import place
-from mxtune.launchers.channels.output import OUTPUT_NAME, Delivery, Output
+from mxtune.launchers.channels.output import OUTPUT_NAME, Download, Output
 from mxtune.launchers.channels.pipes import Channel, Listener, Switchboard
 from mxtune.launchers.supervisor import wire
 from mxtune.units import format_duration
@@ -51,11 +51,11 @@ class _Marker:
 class _Part(Listener):
     """One host's part in a job."""
 
-    def __init__(self, run: "Run", job: Job, process: Process, channel: Channel) -> None:
+    def __init__(self, run: "RunningJob", job: Job, process: Process, channel: Channel) -> None:
         name = process.host.name
         self.process, self.channel = process, channel
         self.output = Output(job.folder / "logs" / name / OUTPUT_NAME, job.keep)
-        self.delivery = Delivery(job.folder, name)
+        self.delivery = Download(job.folder, name)
         self.result = HostResult(host=process.host, ending="stopped", output=self.output.path)
         self.port = 0
         self._run = run
@@ -109,7 +109,7 @@ class _Part(Listener):
         self._run.joining.discard(self)
 
 
-class Run:
+class RunningJob:
     """The sets hold the hosts that each stage still waits for, so that no event costs a pass over all hosts."""
 
     def __init__(self, job: Job, wiring: Wiring, switchboard: Switchboard) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from mxtune.errors import MxtuneError, SweepError
 from mxtune.launchers.allocation import ClientError, Queue, call, presence
-from mxtune.launchers.base import Reservation
+from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
@@ -179,3 +179,8 @@ def _leave(visit: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         visit.kill()
         visit.wait()
+
+
+JOBSET = LauncherKind(
+    name="jobset", build=JobSetLauncher, table=JobSetSettings, needs_table=True, holds_tpus=lambda settings: True
+)

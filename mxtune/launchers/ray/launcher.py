@@ -15,7 +15,7 @@ from typing import Any
 
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.launchers.allocation import CLIENT_TIME, ClientError, Queue, one_line
-from mxtune.launchers.base import Reservation
+from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe
@@ -195,3 +195,18 @@ def _check_listening(address: str) -> None:
             socket.create_connection((match[1], match[2]), timeout=20).close()
         except (OSError, UnicodeError) as error:
             raise ClientError(f"cannot reach Ray at {address}: {error}", _ACCESS) from None
+
+
+def _asks_for_tpus(settings: RaySettings) -> bool:
+    return bool(settings.accelerator or "TPU" in settings.resources)
+
+
+def _why_no_tpus(settings: RaySettings) -> str | None:
+    if _asks_for_tpus(settings):
+        return None
+    return 'Ray would give these hosts no chips; set accelerator and topology under [ray], or platform = "cpu"'
+
+
+RAY = LauncherKind(
+    name="ray", build=RayLauncher, table=RaySettings, holds_tpus=_asks_for_tpus, why_no_tpus=_why_no_tpus
+)

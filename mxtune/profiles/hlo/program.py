@@ -163,7 +163,7 @@ class _Program:
             return _Traffic()
         self._slices |= target.slices
         self._devices = max(self._devices, target.devices)
-        if transfer.op != "permute" and target.group:
+        if not COLLECTIVES[transfer.op].one_to_one and target.group:
             self._groups.add(target.group)
         return _Traffic(Counter([transfer]), [Counter([transfer])])
 

@@ -21,7 +21,7 @@ class Transfer(NamedTuple):
     dtype: str
 
 
-class Target(NamedTuple):
+class Participants(NamedTuple):
     """The slices that take part, the devices in each, and the most slices in one group."""
 
     slices: frozenset[int]
@@ -53,7 +53,7 @@ def read_transfer(send: Instruction) -> Transfer | None:
     return Transfer(op_name(transfer_type(send)), min(sum(sizes), 2**62), dtype)
 
 
-def read_target(send: Instruction) -> Target:
+def read_target(send: Instruction) -> Participants:
     """From ``"{1,2}x{0:3}"``, ``{{100000,200000},...}`` or ``{{100000->200000},...}``."""
     text = match[1] if (match := _TARGET.search(send.attributes)) else ""
     if products := re.findall(r"\{([^{}]*)\}\s*x\s*\{([^{}]*)\}", text):
@@ -63,7 +63,7 @@ def read_target(send: Instruction) -> Target:
         ids = [[int(each) for each in re.findall(r"\d{1,12}", group)] for group in text.split("}")]
         groups = [{each // SLICE_STRIDE for each in group} for group in ids]
         devices = {each % SLICE_STRIDE for group in ids for each in group}
-    return Target(frozenset().union(*groups), max(devices, default=0) + 1, max(map(len, groups)))
+    return Participants(frozenset().union(*groups), max(devices, default=0) + 1, max(map(len, groups)))
 
 
 def _numbers(text: str) -> set[int]:

@@ -24,7 +24,7 @@ _NOT_LOGS = re.compile(r".*\.(pb|riegeli|db|sqlite3?|html|toml|py|sh|md|npy|npz|
 
 
 @dataclass(frozen=True)
-class Rejection:
+class RefusedStart:
     """A flag that stopped the start. `message` is libtpu's own; `xla-flags` is one that was put in ``XLA_FLAGS``."""
 
     name: str
@@ -38,7 +38,7 @@ class HostLog:
 
     name: str
     starts: tuple[Start, ...] = ()
-    rejected: tuple[Rejection, ...] = ()
+    rejected: tuple[RefusedStart, ...] = ()
     damage: tuple[str, ...] = ()
 
     @property
@@ -159,12 +159,12 @@ def _hosts(sources: dict[str, _Source]) -> list[HostLog]:
     ]
 
 
-def _rejections(clues: Iterable[Clue]) -> tuple[Rejection, ...]:
+def _rejections(clues: Iterable[Clue]) -> tuple[RefusedStart, ...]:
     """The first message about each flag: libtpu follows some with a second, about an empty value."""
-    found: dict[str, Rejection] = {}
+    found: dict[str, RefusedStart] = {}
     for clue in clues:
         match clue.kind:
             case "unknown" | "illegal" | "xla-flags" as kind:
                 message, name = clue.values
-                found.setdefault(name, Rejection(name, message.removeprefix("ERROR: ").strip(), kind))
+                found.setdefault(name, RefusedStart(name, message.removeprefix("ERROR: ").strip(), kind))
     return tuple(found.values())

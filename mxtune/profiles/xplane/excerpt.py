@@ -18,7 +18,7 @@ from mxtune.profiles.xplane.metadata import (
     plane_name,
 )
 from mxtune.profiles.xplane.reader import EVENT, HLO_PLANE, OFFSET, line_name
-from mxtune.profiles.xplane.wire import FIRST_FIELD, Buffer, Field, Run
+from mxtune.profiles.xplane.wire import FIRST_FIELD, Buffer, Field, Stretch
 from mxtune.units import MiB
 
 
@@ -35,7 +35,7 @@ def _kept(buffer: Buffer, message: Field, bulk: int, second: int, ids: np.ndarra
     """A plane or a line with only the records that have these ids, and without a plane's lines."""
     at = message.start
     for part in buffer.walk(message.start, message.end, (bulk,), second):
-        if isinstance(part, Run):
+        if isinstance(part, Stretch):
             chosen = np.ones(len(part.ids), bool) if ids is None else np.isin(part.ids, ids)
             bounds: Iterable[tuple[int, int]] = zip(
                 part.starts[chosen].tolist(), part.ends[chosen].tolist(), strict=True
@@ -43,7 +43,7 @@ def _kept(buffer: Buffer, message: Field, bulk: int, second: int, ids: np.ndarra
             yield from (_sized(bulk, buffer.raw[start:end]) for start, end in bounds)
         elif part.tag != LINE:
             yield buffer.raw[at : part.end]
-        at = int(part.ends[-1]) if isinstance(part, Run) else part.end
+        at = int(part.ends[-1]) if isinstance(part, Stretch) else part.end
 
 
 def _device_plane(buffer: Buffer, plane: Field) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 from mxtune.profiles import limits
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge
-from mxtune.profiles.xplane.wire import SIZED, Buffer, Field, Run, tag
+from mxtune.profiles.xplane.wire import SIZED, Buffer, Field, Stretch, tag
 
 PLANE, WARNING = tag(1, SIZED), tag(3, SIZED)
 NAME = tag(2, SIZED)  # of a plane, a line, and both kinds of metadata
@@ -19,7 +19,7 @@ MAP_VALUE = tag(2, SIZED)
 class Metadata:
     """One of a plane's two maps, in the order of its ids. A real one may have a million entries."""
 
-    def __init__(self, buffer: Buffer, runs: Iterable[Run]) -> None:
+    def __init__(self, buffer: Buffer, runs: Iterable[Stretch]) -> None:
         self._buffer = buffer
         entries = np.concatenate([np.empty((5, 0), np.int64), *map(self._entries, runs)], axis=1)
         entries = entries[:, np.argsort(entries[0])]
@@ -30,7 +30,7 @@ class Metadata:
         if dense:
             self._by_id[self.ids + 1] = np.arange(len(self.ids))
 
-    def _entries(self, run: Run) -> Ints:
+    def _entries(self, run: Stretch) -> Ints:
         ids, starts, ends, positions, hints = entries = np.zeros((5, len(run.starts)), np.int64)
         ids[:], positions[:] = run.ids, -1
         for found in self._buffer.rounds(run.starts, run.ends):
@@ -72,15 +72,15 @@ class Metadata:
 class Outline:
     name: str
     lines: list[Field]
-    event_runs: list[Run]
-    stat_runs: list[Run]
+    event_runs: list[Stretch]
+    stat_runs: list[Stretch]
 
 
 def outline(buffer: Buffer, plane: Field) -> Outline:
     name, lines, entries = "", [], 0
-    runs: dict[int, list[Run]] = {EVENT_METADATA: [], _STAT_METADATA: []}
+    runs: dict[int, list[Stretch]] = {EVENT_METADATA: [], _STAT_METADATA: []}
     for part in buffer.walk(plane.start, plane.end, runs, MAP_VALUE):
-        if isinstance(part, Run):
+        if isinstance(part, Stretch):
             runs[part.tag].append(part)
             if (entries := entries + len(part.starts)) > limits.KEPT_EVENTS:
                 raise TooLarge(f"{limits.KEPT_EVENTS:,} names")

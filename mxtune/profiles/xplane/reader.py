@@ -23,7 +23,7 @@ from mxtune.profiles.events import (
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge, Unreadable
 from mxtune.profiles.xplane.metadata import NAME, PLANE, WARNING, Metadata, Outline, outline, parts, plane_name
-from mxtune.profiles.xplane.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Run, tag
+from mxtune.profiles.xplane.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Stretch, tag
 from mxtune.units import MiB
 
 HLO_PLANE = "/host:metadata"
@@ -66,7 +66,7 @@ class _Plane:
             self.stat_numbers[entry] = STATS.index(name)
         self.step_ids = self.stats.ids[self.stat_numbers[:-1] == STATS.index(STEP_STAT)].tolist()
 
-    def may_be_steps(self, run: Run) -> Ints:
+    def may_be_steps(self, run: Stretch) -> Ints:
         """The events whose bytes hold the step stat's id; decoding them tells which truly have the stat."""
         if len(self.step_ids) > 1 or self.step_ids[0] <= 0:
             return np.arange(len(run.starts))
@@ -224,14 +224,14 @@ class _Reader:
         self.line_times.append(0)
         self.line_planes.append(plane)
         for part in self.buffer.walk(line.start, line.end, (EVENT,), OFFSET):
-            if isinstance(part, Run):
+            if isinstance(part, Stretch):
                 self.total += len(part.starts)
                 if line_kind or by_name:
                     self._select(plane, part, line_kind)
             elif part.tag == _TIMESTAMP:
                 self.line_times[-1] = part.value
 
-    def _select(self, plane: _Plane, run: Run, line_kind: Kind | None) -> None:
+    def _select(self, plane: _Plane, run: Stretch, line_kind: Kind | None) -> None:
         entries = plane.events.find(run.ids)
         kinds = np.full(len(entries), line_kind) if line_kind else plane.kinds[entries]
         if plane.step_ids:

@@ -37,7 +37,7 @@ class Field(NamedTuple):
     end: int
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """The bodies of consecutive sized fields that share a tag, and field 1 of each."""
 
     tag: int
@@ -161,7 +161,7 @@ class Buffer:
                 ids[others[found.rows[found.tags == FIRST_FIELD]]] = found.values[found.tags == FIRST_FIELD]
         return ids
 
-    def walk(self, start: int, end: int, bulk: Container[int] = (), second: int = 0) -> Iterator[Field | Run]:
+    def walk(self, start: int, end: int, bulk: Container[int] = (), second: int = 0) -> Iterator[Field | Stretch]:
         """A message's fields, in order; those with a tag in `bulk` come in runs.
 
         `second` is the tag that usually follows the id in those records. It only makes them quicker to find.
@@ -181,7 +181,7 @@ class Buffer:
             self.touch(min(field.end - at, MiB))
             at, window = field.end, _FIRST_WINDOW
 
-    def _run(self, at: int, stop: int, limit: int, second: int) -> Run:
+    def _run(self, at: int, stop: int, limit: int, second: int) -> Stretch:
         """The records from `at` to about `stop`. A guess counts only if the record before it ends right there."""
         run_tag = self.raw[at]
         stepped: list[tuple[int, int]] = []
@@ -199,10 +199,10 @@ class Buffer:
         if not taken.all():
             starts, ends, ids = starts[taken], ends[taken], ids[taken]
         if not stepped:
-            return Run(run_tag, starts, ends, ids)
+            return Stretch(run_tag, starts, ends, ids)
         more_starts, more_ends = np.array(stepped, np.int64).T
         more, places = (more_starts, more_ends, self.ids(more_starts, more_ends)), starts.searchsorted(more_starts)
-        return Run(run_tag, *(np.insert(a, places, b) for a, b in zip((starts, ends, ids), more, strict=True)))
+        return Stretch(run_tag, *(np.insert(a, places, b) for a, b in zip((starts, ends, ids), more, strict=True)))
 
     def _guess(self, at: int, stop: int, limit: int, second: int) -> tuple[Ints, Ints, Ints, Ints]:
         """Heads, bodies and ids, wherever the bytes read: the run's tag, a size, an id or none, and the tag `second`.

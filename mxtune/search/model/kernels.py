@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.model.prior import RAW, RULE_SIZES
-from mxtune.search.space import Dimension, Floats, Settings, Space
+from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Settings, Space
 
 SMOOTH, ROUGH = 3.0, 0.8  # how many doublings of a flag it takes for its effect to change
 LONG, SHORT = 4.0, 1.3  # the same, for counts of pieces, reads and splits
@@ -48,7 +48,7 @@ class Kernels:
         self._space = space
         self._tables = [(_table(each, _matern, SMOOTH), _table(each, bell, ROUGH)) for each in space.dimensions]
         self._bowls = [_bowl(each) for each in space.dimensions]
-        self._listed = [column for name, column in space.columns.items() if name not in FLAGS]
+        self._listed = [column for name, column in space.columns.items() if name not in RULED_FLAGS]
         counts = self._counts(space.pool[:100])
         self._fewest, self._most = counts.min(axis=2, keepdims=True), counts.max(axis=2, keepdims=True)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from mxtune import sharding
 from mxtune.flags.table import DMA_SIZE, FLAGS, PREMAP
-from mxtune.search.space import LAYOUT_FLAGS, Floats, Space
+from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Floats, Space
 from mxtune.workload import Case
 
 Role = Literal["inert", "ruled", "dma", "unruled", "listed", "shared", "shared-dma", "shared-unruled", "premap"]
@@ -86,7 +86,7 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     roles = [[_role(name, case, case.name in unruled) for name in space.columns] for case in cases]
     roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
     rule = np.outer([case.op is not None for case in cases] + [False], list(RULE_SIZES.values()))
-    if set(space.columns) <= set(FLAGS):
+    if set(space.columns) <= set(RULED_FLAGS):
         rule[:, _LISTED_TERM] = 0
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)

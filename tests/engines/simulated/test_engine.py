@@ -95,7 +95,6 @@ def test_the_inventory_names_the_preset_as_an_estimate(tmp_path, preset):
     hardware = engine.check(None, [FlagSet()], tmp_path).hardware
     assert preset in hardware
     assert "estimate" in hardware
-    assert engine.measured_on == "simulation"
 
 
 def test_a_varied_flag_that_the_model_lacks_is_noted(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from mxtune.launchers.channels import output
-from mxtune.launchers.channels.output import Delivery, Output
+from mxtune.launchers.channels.output import Download, Output
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_output_without_line_ends_is_capped_too(store):
 
 
 def deliver(folder, name, host="a"):
-    delivery = Delivery(folder, host)
+    delivery = Download(folder, host)
     delivery.begin(name)
     delivery.write(b"new")
     delivery.finish()
@@ -74,7 +74,7 @@ def test_a_file_cannot_land_outside_the_folder_or_on_what_is_there(tmp_path, nam
 
 
 def test_a_file_appears_whole_or_not_at_all(tmp_path):
-    interrupted = Delivery(tmp_path, "b")
+    interrupted = Download(tmp_path, "b")
     interrupted.begin("deep/same")
     interrupted.write(b"half of someth")
     deliver(tmp_path, "deep/same")

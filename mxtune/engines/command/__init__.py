@@ -1,0 +1,1 @@
+"""The `command` engine: the user's own job, timed from its output."""

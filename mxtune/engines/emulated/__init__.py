@@ -1,0 +1,1 @@
+"""The `emulated` engine: real bytes between CPU processes."""

@@ -1,0 +1,215 @@
+"""What a run folder holds, and reading it.
+
+These records are the stored format. A field may be added with a default; any other change needs a higher
+`FORMAT` and a migration in `_load`.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import TypeAdapter
+
+from mxtune.errors import InputError
+from mxtune.findings import Finding
+from mxtune.flags.flagset import FlagSet
+from mxtune.hosts.budget import MemoryBudget
+from mxtune.results import Failure, MeasuredOn, Measurement, PremapEvidence
+from mxtune.runs.result import Result, StoredFlags
+from mxtune.search.problem import Observation, Problem
+from mxtune.sweepfile.file import SweepFile, sweep_from_tables
+
+FORMAT = 1
+
+MANIFEST = "run.json"
+RESULT = "result.json"
+LAUNCHES = "launches"
+LAUNCH = "launch.json"
+REPORT = "report.html"
+
+RunKind = Literal["sweep", "compare"]
+Role = Literal["search", "baseline", "candidate"]
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a run is started for. A comparison is given its `candidate`, and a sweep searches for one."""
+
+    kind: RunKind
+    candidate: FlagSet | None = None
+
+
+SWEEP = Purpose("sweep")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The run as a whole. `host_sets` lists the sets of hosts that it has had; `candidate` ends the search."""
+
+    id: str
+    kind: RunKind
+    started: str
+    sweep_name: str
+    sweep: Mapping[str, Any]
+    env_digest: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    hardware: str = ""
+    budget: MemoryBudget | None = None
+    host_sets: tuple[tuple[str, ...], ...] = ()
+    findings: tuple[Finding, ...] = ()
+    host_findings: tuple[Finding, ...] = ()
+    search_findings: tuple[Finding, ...] = ()
+    candidate: StoredFlags | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """One finished launch, with either a `measurement` or a `failure`.
+
+    `role` is ``search``, or the arm of the confirmation. `changes` over the baseline gives `flags`.
+    A launch that is not `counted` was lost to the cluster, or stopped the sweep: it is outside the budget and the
+    statistics. `hosts` indexes the manifest's `host_sets`, and `echoed` names the hosts that proved their flags.
+    """
+
+    number: int
+    role: Role
+    changes: StoredFlags
+    flags: StoredFlags
+    started: str
+    wall_seconds: float
+    measurement: Measurement | None = None
+    failure: Failure | None = None
+    counted: bool = True
+    hosts: int = 0
+    echoed: tuple[str, ...] = ()
+    sent_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    premap: PremapEvidence = field(default_factory=PremapEvidence)
+    pieces: Mapping[str, int] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def seconds(self) -> dict[str, float] | None:
+        return self.measurement.seconds if self.measurement else None
+
+    def observation(self) -> Observation:
+        return Observation(
+            changes=self.changes,
+            seconds=self.seconds,
+            premap=self.premap,
+            pieces=self.pieces,
+            hosts=self.hosts,
+            devices_per_host=self.measurement.devices_per_host if self.measurement else 1,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run folder, finished or not. `damaged` names the records that are missing or could not be read."""
+
+    path: Path
+    manifest: Manifest
+    sweep: SweepFile
+    launches: tuple[Launch, ...] = ()
+    result: Result | None = None
+    damaged: tuple[str, ...] = ()
+
+    @property
+    def measured_on(self) -> MeasuredOn:
+        return self.sweep.measured_on
+
+    @property
+    def is_searching(self) -> bool:
+        return self.manifest.kind == "sweep" and self.manifest.candidate is None
+
+    @property
+    def searched(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.counted and launch.role == "search"]
+
+    @property
+    def confirmed(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.counted and launch.role != "search"]
+
+    @property
+    def candidate(self) -> FlagSet:
+        return self.manifest.candidate or FlagSet()
+
+    def problem(self) -> Problem:
+        return self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)
+
+    def launch_folder(self, number: int) -> Path:
+        return self.path / LAUNCHES / f"{number:04d}"
+
+
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Manifest, Launch, Result)}
+
+
+def dump(record: Manifest | Launch | Result) -> str:
+    return json.dumps({"format": FORMAT, **_ADAPTERS[type(record)].dump_python(record)}, indent=1) + "\n"
+
+
+def _load(kind: type[Record], path: Path) -> Record | None:
+    """None if the record is missing or damaged."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.pop("format") > FORMAT:
+            raise InputError(f"{path} was written by a newer mxtune; upgrade mxtune to open it")
+        record: Record = _ADAPTERS[kind].validate_python(stored)
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    return record
+
+
+def read_launch(folder: Path) -> Launch | None:
+    return _load(Launch, folder / LAUNCH)
+
+
+def read_run(path: Path) -> Run:
+    """Open a run folder, or the one that holds the file at `path`. It writes nothing."""
+    if path.name in (MANIFEST, RESULT, REPORT) and path.is_file():
+        path = path.parent
+    manifest = _load(Manifest, path / MANIFEST)
+    if manifest is None:
+        raise InputError(_why_no_run(path))
+    try:
+        sweep = sweep_from_tables(manifest.sweep, path)
+    except (ValueError, InputError) as error:
+        raise InputError(f"{path / MANIFEST} is damaged ({error}); restore it, or start a new run with --out") from None
+    names = {case.name for case in sweep.cases}
+    launches, damaged = [], []
+    for file in sorted(path.glob(f"{LAUNCHES}/*/{LAUNCH}")):
+        launch = read_launch(file.parent)
+        if launch and (launch.failure or _times_all(launch, names)):
+            launches.append(launch)
+        else:
+            damaged.append(str(file.relative_to(path)))
+    launches.sort(key=lambda launch: launch.number)
+    numbers = {launch.number for launch in launches}
+    gaps = (
+        f"{LAUNCHES}/{number:04d}/{LAUNCH}" for number in range(1, max(numbers, default=0)) if number not in numbers
+    )
+    return Run(
+        path=path,
+        manifest=manifest,
+        sweep=sweep,
+        launches=tuple(launches),
+        result=_load(Result, path / RESULT),
+        damaged=tuple(sorted({*damaged, *gaps})),
+    )
+
+
+def _times_all(launch: Launch, names: set[str]) -> bool:
+    timings = launch.measurement.timings if launch.measurement else {}
+    return all(name in timings and timings[name].samples for name in names)
+
+
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist; name the folder that `mxtune sweep` wrote, such as runs/NAME"
+    if (path / MANIFEST).exists() or (path / LAUNCHES).exists() or (path / RESULT).exists():
+        return f"{path / MANIFEST} is missing or damaged; restore it, or start a new run in another folder with --out"
+    return f"{path} is not a run folder, as it has no {MANIFEST}; name the folder that `mxtune sweep` wrote"

@@ -1,0 +1,151 @@
+"""Writing a run folder: one driver at a time, and each record whole or not at all."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import json
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from mxtune.errors import InputError
+from mxtune.files import write_atomic
+from mxtune.runs import record
+from mxtune.runs.record import SWEEP, Launch, Manifest, Purpose, Run
+from mxtune.runs.result import Result
+from mxtune.sweepfile.file import SweepFile
+
+_LOCK = ".lock"
+_RESOLVED = "resolved.toml"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Store:
+    """An open run folder. `run` is always what is on disk."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of the manifest."""
+        manifest = dataclasses.replace(self.run.manifest, **fields)
+        write_atomic(self.run.path / record.MANIFEST, record.dump(manifest))
+        self.run = dataclasses.replace(self.run, manifest=manifest)
+
+    def next_launch(self) -> tuple[int, Path]:
+        """The next launch's number and its empty folder, cleared of what an interrupted attempt left."""
+        number = max((launch.number for launch in self.run.launches), default=0) + 1
+        while (self.run.launch_folder(number) / record.LAUNCH).exists():
+            number += 1
+        return number, self.empty_folder(self.run.launch_folder(number))
+
+    def empty_folder(self, folder: Path) -> Path:
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True)
+        return folder
+
+    def add(self, launch: Launch) -> None:
+        write_atomic(self.run.launch_folder(launch.number) / record.LAUNCH, record.dump(launch))
+        self.run = dataclasses.replace(self.run, launches=(*self.run.launches, launch))
+
+    def finish(self, result: Result) -> None:
+        write_atomic(self.run.path / record.RESULT, record.dump(result))
+        self.run = dataclasses.replace(self.run, result=result)
+
+
+@contextlib.contextmanager
+def open_store(path: Path, sweep: SweepFile, name: str, purpose: Purpose = SWEEP) -> Iterator[Store]:
+    """Start a run in `path`, or take up the same run there."""
+    if (path / record.RESULT).exists() and (finished := record.read_run(path)).result:
+        _refuse_change(finished, sweep, purpose)
+        yield Store(finished)  # nothing will be written, so the folder may be read-only
+        return
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file; name a folder with --out")
+    if path.exists() and not (path / record.MANIFEST).exists() and any(path.glob("[!.]*")):
+        if (path / record.LAUNCHES).exists():
+            record.read_run(path)
+        raise InputError(f"{path} holds other files and no run; name a new or empty folder with --out")
+    with _lock(path):
+        run = record.read_run(path) if (path / record.MANIFEST).exists() else None
+        if run and any(launch.counted for launch in run.launches):
+            _refuse_change(run, sweep, purpose)
+            store = Store(dataclasses.replace(run, sweep=sweep))
+        else:  # nothing has been measured, so a mended sweep file may take the folder over
+            store = Store(_new_run(path, sweep, name, purpose, run))
+            store.update()
+        write_atomic(path / _RESOLVED, tomli_w.dumps(sweep.resolved()))
+        yield store
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """The system drops this lock when its holder dies, so it is never stale."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        file = (path / _LOCK).open("w")
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}; mend that, or name another --out") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another mxtune is running in {path}; wait for it, or name another --out") from None
+        yield
+
+
+def _new_run(path: Path, sweep: SweepFile, name: str, purpose: Purpose, old: Run | None) -> Run:
+    run_id = old.manifest.id if old else secrets.token_hex(4)
+    manifest = Manifest(
+        id=run_id,
+        kind=purpose.kind,
+        started=now(),
+        sweep_name=name,
+        sweep=sweep.resolved(),
+        env_digest=_digest(sweep.tables.env, run_id),
+        candidate=purpose.candidate,
+    )
+    return Run(path=path, manifest=manifest, sweep=sweep, launches=old.launches if old else ())
+
+
+def _digest(env: Mapping[str, str], salt: str) -> str:
+    """Shows that a variable changed, without storing values that may be secret."""
+    if not env:
+        return ""
+    return hashlib.pbkdf2_hmac("sha256", json.dumps(env, sort_keys=True).encode(), salt.encode(), 100_000).hex()[:16]
+
+
+def _refuse_change(run: Run, sweep: SweepFile, purpose: Purpose) -> None:
+    if run.manifest.kind != purpose.kind:
+        raise InputError(f"{run.path} was made by `mxtune {run.manifest.kind}`; name another --out")
+    if purpose.kind == "compare" and purpose.candidate != run.candidate:
+        raise InputError(f"{run.path} compares other flags ({run.candidate}); name another --out")
+    change = next(_differences(run.sweep.resolved(), sweep.resolved(), ""), None)
+    if not change and run.manifest.env_digest != _digest(sweep.tables.env, run.manifest.id):
+        change = "a value under [env] differs"
+    if change:
+        raise InputError(
+            f"the sweep file has changed since {run.path} was started: {change}; undo that, or name another --out"
+        )
+
+
+def _differences(old: object, new: object, place: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{place}.{key}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for number, pair in enumerate(zip(old, new, strict=True), 1):
+            yield from _differences(*pair, f"{place}[{number}]")
+    elif old != new:
+        before, after = ("not set" if value is None else repr(value)[:120] for value in (old, new))
+        yield f"{place} was {before} and is {after}"

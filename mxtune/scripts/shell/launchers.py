@@ -1,0 +1,250 @@
+"""What a command line starts, and with which environment: ``env``, ``ssh``, ``docker run``, ``xpk``, ``srun``..."""
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from mxtune.flags.emit import PATHWAYS_PROXY, PATHWAYS_WORKER, pathways_option
+from mxtune.flags.table import VARIABLE
+from mxtune.scripts.envfile import read_variables
+from mxtune.scripts.reading import Certainty, Environment, Invocation, Reading, libtpu_flags_in
+from mxtune.scripts.shell.scope import APPEND, QUOTE_ALL
+from mxtune.scripts.text import Text, concat
+
+# Programs, by name
+_SHELL = re.compile(r"(ba|z|da|k)?sh")
+_PYTHON = re.compile(r"i?python[0-9.]*|torchrun|pytest|vllm|accelerate|.*\.py")
+_REMOTE = re.compile(r"xpk|xpk\.py|gcloud|gcluster|docker|podman|nerdctl|kubectl|sky|ray|helm")  # drop the environment
+_TAKES_COMMAND = re.compile(r"xpk|xpk\.py|gcloud|gcluster")  # as an option, or after --
+_STARTS_JOB = re.compile(
+    r"xpk(\.py)? .*workload create|gcluster .*submit|sky .*(launch|exec)|ray job submit"
+    r"|(docker|podman|nerdctl) (container )?run "
+)
+_WRAPPER = re.compile(r"env|sudo|ssh|srun|sbatch|salloc")
+_CHORE = re.compile(  # never the job
+    r"echo|printf|cat|tee|mkdir|cp|mv|rm|ln|ls|touch|chmod|sleep|date|pip3?|apt(-get)?|git|gsutil|curl|wget|tar|grep|sed"
+    r"|awk|printenv|ulimit|wait|trap|pushd|popd|sysctl|kill|which|hostname|head|tail|cut|tr|wc|sort|dirname|basename"
+)
+
+# Their arguments
+_PYTHON_CHORE = re.compile(r"-[cV]|--version|-m (pip|venv|uv|ensurepip)\b|setup\.py")
+_SSH_OPTION_WITH_VALUE = re.compile(r"-[a-zA-Z]*[BbcDEeFIiJLlmOoPpRSWw]")
+_SUDO_OPTIONS = re.compile(r"(?:(?:-[ug]|--user) \S+ |-\S+ )+")
+_SETTING = re.compile(r"(?:--[\w-]*env[\w-]*=|-e)?([A-Za-z_][A-Za-z0-9_]*)=")
+_ENV_OPTIONS = ("--env", "-e", "-x", "--setenv")
+_SCRIPT = re.compile(rf"(?:--[\w-]+=)?(.*\b{VARIABLE}\+?=.*)", re.S)
+_COMMAND_OPTIONS = ("--command", "--COMMAND", "--cmd", "--wrap")
+
+_RunScript = Callable[[Text, Environment, str], list[Invocation]]
+
+
+def _program(word: Text) -> str:
+    return word.chars.rpartition("/")[2]
+
+
+def _values(argv: list[Text], *names: str) -> list[Text]:
+    """The values of an option, written either as ``--name value`` or as ``--name=value``."""
+    values = []
+    for word, following in zip(argv, [*argv[1:], None], strict=True):
+        name, value = word.partition("=")
+        if name in names and (value is not None or following is not None):
+            values.append(value if value is not None else following or Text())
+    return values
+
+
+def _inner_command(argv: list[Text]) -> int:
+    """Where the wrapped command starts. Only a program's name tells, since the options before it vary so."""
+    start = 1
+    if _TAKES_COMMAND.fullmatch(_program(argv[0])):
+        start = next((at for at, word in enumerate(argv) if word.chars == "--"), len(argv))
+    for at, word in enumerate(argv[start:], start):
+        name = _program(word)
+        is_program = any(kind.fullmatch(name) for kind in (_SHELL, _PYTHON, _REMOTE, _WRAPPER))
+        if is_program and not re.search(r"[\s=]", word.chars) and argv[at - 1].chars not in ("--name", "--entrypoint"):
+            return at
+    return len(argv)
+
+
+class Launchers:
+    def __init__(self, reading: Reading, run_script: _RunScript) -> None:
+        self.reading = reading
+        self.run_script = run_script
+
+    def start(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
+        """The jobs that a command starts."""
+        self.reading.spend(len(argv))
+        name, origin = _program(argv[0]), argv[0].at()
+        if argv[0].chars == VARIABLE or (argv[0].chars.lstrip().startswith("--") and libtpu_flags_in(argv[0])):
+            self.reading.lost(origin, f"the shell takes {argv[0].chars[:80]!r} for a command; {QUOTE_ALL}")
+        elif name in ("env", "sudo"):
+            return self._env(argv, environment, stdin, barrier)
+        elif name == "ssh":
+            return self._ssh(argv, environment, stdin)
+        elif _SHELL.fullmatch(name):
+            return self._shell(argv, environment, stdin, barrier)
+        elif name in ("cat", "tee", "kubectl", "sbatch") and stdin and VARIABLE in stdin.chars:
+            return self.reading.read_embedded(self.reading, stdin)
+        elif _CHORE.fullmatch(name):
+            return []
+        return self._other(argv, environment, stdin, barrier)
+
+    def _env(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
+        """``env`` and ``sudo``, which both take settings before the command."""
+        variables, rest = dict(environment), argv[1:]
+        if _program(argv[0]) == "sudo":
+            options = _SUDO_OPTIONS.match(" ".join(word.chars for word in rest) + " ")
+            if not (options and re.search(r"(?<!\S)(-[a-zA-Z]*E[a-zA-Z]*|--preserve-env) ", options[0])):
+                kept = [name for names in _values(rest, "--preserve-env") for name in names.chars.split(",")]
+                variables, barrier = {name: environment[name] for name in kept if name in environment}, "sudo"
+        while rest and (re.match(r"-$|-\w|--(?:$|unset|ignore|preserve|user|chdir)|\w+=", rest[0].chars)):
+            word, rest = rest[0], rest[1:]
+            name, value = word.partition("=")
+            if name in ("-i", "-", "--ignore-environment") and _program(argv[0]) == "env":
+                variables, barrier = {}, f"{argv[0].chars} {name}"
+            elif name in ("-u", "--unset", "--user", "-C", "-g") and (value is not None or rest):
+                variables.pop((rest.pop(0) if value is None else value).chars, None)
+            elif value is not None and name.isidentifier():
+                if name == VARIABLE and not barrier and VARIABLE not in self.reading.names_read:
+                    self.reading.overwrites(word.at(), variables.get(name), APPEND)
+                variables[name] = value
+        return self.start(rest, variables, stdin, barrier) if rest else []
+
+    def _ssh(self, argv: list[Text], environment: Environment, stdin: Text | None) -> list[Invocation]:
+        """ssh joins its arguments with spaces, and the remote shell cuts them up again."""
+        rest, host = argv[1:], None
+        while rest and (host is None or rest[0].chars.startswith("-")):
+            word = rest.pop(0)
+            if _SSH_OPTION_WITH_VALUE.fullmatch(word.chars):
+                rest = rest[1:]
+            elif not word.chars.startswith("-"):
+                host = word
+        command = concat(rest, " ")
+        if stdin is not None and re.fullmatch(r"|\S*sh( -\w+)*", command.chars):
+            command = stdin
+        sent = re.findall(r"(?i:SendEnv)[= ](\S+)", " ".join(word.chars for word in argv[: len(argv) - len(rest)]))
+        variables = {name: environment[name] for pattern in sent for name in fnmatch.filter(environment, pattern)}
+        return self.run_script(command, variables, "ssh")
+
+    def _shell(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
+        self.reading.zsh |= _program(argv[0]) == "zsh"
+        operands = [word for word in argv[1:] if not re.fullmatch(r"[-+][\w-]*|pipefail|errexit", word.chars)]
+        if operands and any(re.fullmatch(r"-[a-z]*c[a-z]*", word.chars) for word in argv[1 : argv.index(operands[0])]):
+            return self.run_script(operands[0], environment, barrier)
+        if stdin is not None and not operands:
+            return self.run_script(stdin, environment, barrier)
+        return self._other(argv, environment, stdin, barrier)
+
+    def slurm_export(self, option: Text, environment: Environment) -> dict[str, Text]:
+        """Slurm cuts ``--export`` at every comma outside quotes."""
+        items = option.find_all(r"""(?:"[^"]*"|'[^']*'|[^,])+""")
+        variables = dict(environment) if any(item.chars.upper() == "ALL" for item in items) else {}
+        last = ""
+        for item in items:
+            name, value = item.partition("=")
+            if value is not None and name.isidentifier():
+                variables[name], last = value, name
+            elif name in environment:
+                variables[name] = environment[name]
+            elif last == VARIABLE and not name.isupper():
+                message = f"--export cuts the flags at the comma before {item.chars[:80]!r}"
+                self.reading.lost(item.at(), f"{message}; export the variable in the shell, and let Slurm inherit it")
+        return variables
+
+    def _given(self, options: list[Text], caller: Environment, start: Environment) -> dict[str, Text]:
+        """The environment after a launcher's own options."""
+        variables = dict(start)
+        for option in _values(options, "--export"):
+            variables = self.slurm_export(option, caller)
+        for document in _values(options, "--runtime-env-json"):
+            for job in self.reading.read_embedded(self.reading, document):
+                variables |= job.environment
+        for name in _values(options, "--env-file"):
+            if (text := self.reading.files.include(name)) is not None:
+                variables |= read_variables(self.reading, text, caller)
+            else:
+                variables.setdefault(VARIABLE, self.reading.hole(name.at(), "the env file cannot be read here"))
+        variables |= {
+            name.chars: caller[name.chars] for name in _values(options, *_ENV_OPTIONS) if name.chars in caller
+        }
+        for before, word, after in zip(options, options[1:], [*options[2:], Text()], strict=False):
+            setting = _SETTING.match(word.chars)
+            if setting and not {before.chars, word.partition("=")[0]} & {*_COMMAND_OPTIONS, "--export"}:
+                variables[setting[1]] = word[setting.end() :]
+                if setting[1] == VARIABLE and after.chars.startswith("--") and libtpu_flags_in(after[:80]):
+                    self.reading.lost(
+                        after.at(), f"{after.chars[:80]!r} falls outside {VARIABLE}; quote the whole value"
+                    )
+        return variables
+
+    def _script(self, name: str, options: list[Text]) -> Text | None:
+        """The shell command that a launcher is given: by a known option, or as any argument that sets the flags."""
+        if named := _values(options, *_COMMAND_OPTIONS, *["-e"] * (name == "gcluster")):
+            return named[-1]
+        for word in options[1:]:
+            if (match := _SCRIPT.fullmatch(word.chars)) and not re.match(
+                rf"{_SETTING.pattern}|--export|.*{{\s*\"", word.chars
+            ):
+                return word.group(match, 1)
+        return None
+
+    def _program_itself(self, argv: list[Text], variables: Environment, given: bool, barrier: str) -> Invocation:
+        """`given` is whether its own options set the flags."""
+        name = _program(argv[0])
+        is_python = _PYTHON.fullmatch(name) and not _PYTHON_CHORE.match(" ".join(word.chars for word in argv[1:3]))
+        for before, word in itertools.pairwise(argv):
+            if word.chars.startswith(f"{VARIABLE}=") and not (_REMOTE.fullmatch(name) or before.chars.startswith("-")):
+                self.reading.unresolved(word.at(), f"{VARIABLE} is an argument here, which {name} may not export")
+            elif is_python and word.chars.startswith("--megascale_"):
+                message = f"libtpu does not read a program's arguments; put {word.chars[:80]} in {VARIABLE}"
+                self.reading.report("wrong-variable", "note", word.at(), message)
+        bare_script = barrier and VARIABLE not in variables and any(word.chars.endswith(".sh") for word in argv[:2])
+        sure = given or bare_script or (is_python and not _REMOTE.fullmatch(name))
+        return Invocation(argv[0].at(), variables, Certainty.SURE if sure else Certainty.MAYBE, barrier)
+
+    def _other(self, argv: list[Text], caller: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
+        """Any other program: a launcher that is given a script, a wrapper of another command, or the job itself."""
+        name, inner = _program(argv[0]), _inner_command(argv)
+        if _PYTHON.fullmatch(name) and not (argv[inner:] and _REMOTE.fullmatch(_program(argv[inner]))):
+            inner = len(argv)
+        options, inherited = argv[:inner], {} if _REMOTE.fullmatch(name) else caller
+        variables = self._given(options, caller, inherited)
+        if _REMOTE.fullmatch(name) or _values(options, "--export"):
+            barrier = name
+        if name.startswith("xpk") and (flags := variables.get(VARIABLE)):
+            variables[VARIABLE] = self._through_xpk(flags)
+        if (script := self._script(name, options)) is not None:
+            jobs = self.run_script(script, variables, barrier)
+        elif argv[inner:]:
+            jobs = self.start(argv[inner:], variables, stdin, barrier)
+        else:
+            jobs = [self._program_itself(argv, variables, variables.get(VARIABLE) != inherited.get(VARIABLE), barrier)]
+        if _STARTS_JOB.match(" ".join(map(_program, argv[:6])) + " "):
+            jobs = [replace(job, certainty=Certainty.SURE) for job in jobs]
+        is_pathways = name.startswith("xpk") and {"create-pathways", "--use-pathways"} & {word.chars for word in argv}
+        return self._pathways(argv, jobs) if is_pathways else jobs
+
+    def _through_xpk(self, flags: Text) -> Text:
+        """What xpk keeps of a value of ``--env``."""
+        if "\n" in flags.chars.rstrip():
+            flags = flags.split("\n")[0]
+            self.reading.lost(flags.at(len(flags)), "xpk cuts a value at a newline; end the line with \\")
+        if quote := re.search(r'(?<!\\)"', flags.chars):
+            self.reading.lost(flags.at(quote.start()), "xpk writes invalid YAML for a double quote; take it out")
+        return flags
+
+    def _pathways(self, argv: list[Text], clients: list[Invocation]) -> list[Invocation]:
+        """Under Pathways libtpu runs in the workers and the proxy, which take their flags as arguments."""
+        for client in clients:
+            if client.flags and libtpu_flags_in(client.flags):
+                fix = "'mxtune emit --format pathways' writes the options that reach the workers and the proxy"
+                self.reading.lost(client.flags.at(), f"under Pathways {VARIABLE} reaches only the client; {fix}")
+        for option in (PATHWAYS_WORKER, PATHWAYS_PROXY):
+            for flag in libtpu_flags_in(concat(_values(argv, option), " ")):
+                name = flag.chars[2:].partition("=")[0]
+                if name.startswith(("megascale_", "xla_")) and (right := pathways_option(name)) != option:
+                    message = f"under Pathways --{name} may not act where it stands; move it to {right}"
+                    self.reading.report("flag-ignored", "note", flag.at(), message)
+        given = _values(argv, PATHWAYS_WORKER, PATHWAYS_PROXY)
+        return [Invocation(argv[0].at(), {VARIABLE: concat(given, " ")} if given else {})]

@@ -1,0 +1,1 @@
+"""The sweep file: its syntax, its schema, and writing a new one."""

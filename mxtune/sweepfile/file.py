@@ -1,0 +1,206 @@
+"""The sweep file, checked and resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mxtune.engines.base import EngineKind, Setup
+from mxtune.engines.kinds import ENGINES
+from mxtune.errors import InputError
+from mxtune.files import read_text
+from mxtune.flags.flagset import FlagSet
+from mxtune.flags.parse import read_flags
+from mxtune.hosts.budget import MemoryBudget
+from mxtune.launchers.base import LauncherKind
+from mxtune.launchers.kinds import LAUNCHERS
+from mxtune.launchers.settings import SliceSettings
+from mxtune.results import MeasuredOn
+from mxtune.search.problem import Entry, Problem
+from mxtune.sweepfile import syntax
+from mxtune.sweepfile.schema import (
+    VERSION,
+    BaselineTable,
+    CaseTable,
+    ClusterTable,
+    Document,
+    SearchTable,
+    check_engine,
+    document_model,
+)
+from mxtune.sweepfile.space_table import read_space, write_space
+from mxtune.tables import Table
+from mxtune.workload import Case, case_name
+
+NOT_STORED = "(not stored)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFile:
+    """`tables` is the file as typed; the other fields are what it comes to. Relative paths start at `folder`."""
+
+    tables: Document
+    folder: Path
+    baseline_flags: FlagSet
+    cases: tuple[Case, ...]
+    space: Mapping[str, Entry] | None
+
+    @property
+    def cluster(self) -> ClusterTable:
+        return self.tables.cluster
+
+    @property
+    def search(self) -> SearchTable:
+        return self.tables.search
+
+    @property
+    def engine(self) -> EngineKind:
+        return ENGINES[self.cluster.engine]
+
+    @property
+    def launcher(self) -> LauncherKind[Any]:
+        return LAUNCHERS[self.cluster.launcher]
+
+    @property
+    def launcher_table(self) -> Table:
+        return getattr(self.tables, self.launcher.name, Table())
+
+    @property
+    def slice_table(self) -> SliceSettings | None:
+        """The launcher's table, if it is of a kind that can name an accelerator and a topology."""
+        table = self.launcher_table
+        return table if isinstance(table, SliceSettings) else None
+
+    @property
+    def measured_on(self) -> MeasuredOn:
+        return self.engine.measured_on(self.setup())
+
+    def setup(self) -> Setup:
+        """What the engine is told."""
+        return Setup(
+            cases=self.cases,
+            slices=self.cluster.slices,
+            hosts_per_slice=self.cluster.hosts_per_slice,
+            seed=self.search.seed,
+            start_timeout=self.tables.timeouts.start,
+            run_timeout=self.tables.timeouts.run,
+            folder=self.folder,
+            env=self.tables.env,
+            platform=self.cluster.platform,
+            local=self.launcher.local,
+            tables=tuple(getattr(self.tables, name) for name in self.engine.tables),
+        )
+
+    def budget(self) -> MemoryBudget:
+        """What the file alone says of a host's memory."""
+        return MemoryBudget(ram=self.cluster.host_memory, reserved=self.cluster.reserved_memory)
+
+    def problem(self, libtpu: str | None = None, budget: MemoryBudget | None = None) -> Problem:
+        return Problem(
+            cases=self.cases,
+            slices=self.cluster.slices,
+            baseline=self.baseline_flags,
+            space=self.space,
+            on_tpu=self.engine.compiles_for_tpu(self.setup()),
+            own_job=self.engine.own_job,
+            libtpu=libtpu,
+            budget=budget or self.budget(),
+            seed=self.search.seed,
+            sampler=self.search.sampler,
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """The tables in use, with every default, size and name spelt out, but no variable's value."""
+        used = {"version", "cluster", "search", "timeouts", *self.engine.tables, self.launcher.name}
+        tables = self.tables.model_dump(mode="json", include=used, exclude_none=True)
+        tables["baseline"] = {"flags": str(self.baseline_flags)}
+        tables["case"] = [{key: value for key, value in vars(case).items() if value} for case in self.cases]
+        if self.space is not None:
+            tables["space"] = write_space(self.space)
+        if self.tables.env:
+            tables["env"] = dict.fromkeys(self.tables.env, NOT_STORED)
+        return tables
+
+
+def load_sweep(path: Path, engine: str | None = None) -> SweepFile:
+    """Read a sweep file, with `engine` in place of its own if given. Any fault is an `InputError`."""
+    engine = None if engine is None else check_engine(engine)
+    text = read_text(path)
+    try:
+        tables = syntax.tidy_keys(document_model(), syntax.parse_toml(text))
+        if engine is not None and isinstance(tables.get("cluster"), dict):
+            tables["cluster"]["engine"] = engine
+        return sweep_from_tables(tables, path.absolute().parent)
+    except (ValueError, InputError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def sweep_from_tables(tables: Mapping[str, Any], folder: Path) -> SweepFile:
+    """Raises `ValueError` or `InputError`, naming the key."""
+    version = str(tables.get("version", VERSION))
+    if version.isdecimal() and int(version) > VERSION:
+        raise ValueError(f"version: {version} is newer than this mxtune reads; upgrade mxtune, or write version = 1")
+    document = syntax.validate(document_model(), tables)
+    for choice in ("engine", "launcher"):
+        name = getattr(document.cluster, choice)
+        if getattr(document, name, True) is None:
+            raise ValueError(
+                f'cluster.{choice}: "{name}" needs a [{name}] table; add one, as in the examples in sweeps/'
+            )
+    baseline = _baseline(document.baseline, folder)
+    sweep = _with_host_count(SweepFile(tables=document, folder=folder, baseline_flags=baseline, cases=(), space=None))
+    return replace(sweep, cases=_cases(sweep), space=None if document.space is None else read_space(document.space))
+
+
+def _with_host_count(sweep: SweepFile) -> SweepFile:
+    """Where the launcher's table names a topology, that gives the hosts per slice unless the file does."""
+    counts = sweep.slice_table.host_counts() if sweep.slice_table else ()
+    if not counts or "hosts_per_slice" in sweep.cluster.model_fields_set:
+        return sweep
+    cluster = sweep.cluster.model_copy(update={"hosts_per_slice": counts[0]})
+    return replace(sweep, tables=sweep.tables.model_copy(update={"cluster": cluster}))
+
+
+def _baseline(table: BaselineTable, folder: Path) -> FlagSet:
+    if table.script is None:
+        return read_flags(table.flags or "", "baseline.flags")
+    from mxtune.scripts.sources import flags_from_file  # its parsers are slow to import
+
+    try:
+        return flags_from_file(folder / Path(table.script).expanduser())
+    except InputError as error:
+        raise ValueError(f"baseline.script: {error}") from None
+
+
+def _cases(sweep: SweepFile) -> tuple[Case, ...]:
+    tables, engine = sweep.tables.case, sweep.engine
+    if engine.one_number(sweep.setup()):
+        return (_whole_job(tables),)
+    if not tables and engine.own_job:
+        raise ValueError(
+            f"{engine.name}.metric has a case group, but no [[case]] table; add one for each name it finds"
+        )
+    if not tables:
+        raise ValueError('there is no case to time; add a [[case]] table with op = "all_reduce" and bytes = "32MiB"')
+    cases: list[Case] = []
+    for number, table in enumerate(tables, 1):
+        if not table.op and not (engine.own_job and table.name):
+            raise ValueError(f'case[{number}]: op and bytes are missing; add op = "all_reduce" and bytes = "32MiB"')
+        taken = {case.name for case in cases}
+        if table.name in taken:
+            raise ValueError(f"case[{number}].name: {table.name!r} is used twice; give each case its own name")
+        taken |= {other.name for other in tables if other.name}
+        cases.append(_case(table, table.name or case_name(table.op, table.bytes or 0, taken)))
+    return tuple(cases)
+
+
+def _whole_job(tables: tuple[CaseTable, ...]) -> Case:
+    """A job that prints one number. Cases that describe several collectives stay in the file for the other engines."""
+    return _case(tables[0], tables[0].name or "job") if len(tables) == 1 else Case(name="job")
+
+
+def _case(table: CaseTable, name: str) -> Case:
+    calls = int(table.calls) if table.calls == int(table.calls) else table.calls
+    return Case(
+        name=name, op=table.op, bytes=table.bytes or 0, calls=calls, in_flight=table.in_flight, dtype=table.dtype
+    )

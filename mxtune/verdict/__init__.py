@@ -1,0 +1,1 @@
+"""From the launches of two arms to a verdict."""

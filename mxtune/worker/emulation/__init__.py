@@ -1,0 +1,1 @@
+"""The emulation's side of the worker: real bytes between CPU processes."""

@@ -1,0 +1,54 @@
+"""What a release stored opens, whole, in every later one. Never edit these fixtures: add one for a new format.
+
+``NAME`` is a finished run folder, with most launches' logs and profiles left out for size, and ``NAME.json`` is what
+``--json`` printed for it.
+"""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import mxtune
+from mxtune.runs.record import read_run
+from tests.support import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+RUNS = sorted(path.parent.name for path in FIXTURES.glob("*/run.json"))
+
+
+def holds(new, old):
+    """Later releases may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_whole(cli, tmp_path, name):
+    printed = json.loads((FIXTURES / f"{name}.json").read_text())
+    run = read_run(FIXTURES / name)
+    assert holds(mxtune.read_result(run.path).to_json(), printed)
+    assert (len(run.launches), run.damaged) == (printed["launches"]["search"] + printed["launches"]["confirm"], ())
+    assert cli("emit", run.path).stdout.strip() == printed["libtpu_init_args"]
+    assert cli("report", run.path, "-o", tmp_path / "run.html").returncode == 0
+    assert cli("report", run.path, "-o", tmp_path / "run.csv").returncode == 0
+    with (tmp_path / "run.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == len(run.launches) * len(printed["cases"])
+
+
+def test_a_stored_failure_keeps_its_log():
+    failure = read_run(FIXTURES / "compare-format-1").launches[-1].failure
+    assert (failure.kind, failure.log_tail) == ("crashed", ("out of memory",))
+
+
+@pytest.mark.parametrize("kept", [3, 7])
+def test_a_stored_sweep_file_resumes_its_stored_run(cli, tmp_path, kept):
+    run = shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run", ignore=shutil.ignore_patterns("result.json"))
+    for folder in sorted((run / "launches").iterdir())[kept:]:
+        shutil.rmtree(folder)
+    done = cli("sweep", FIXTURES / "sweep-version-1.toml", "--out", run, "--json")
+    assert (done.json["verdict"], f"after {kept} launches" in done.stderr) == ("faster", True)
