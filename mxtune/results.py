@@ -7,6 +7,8 @@ from typing import Literal
 
 MeasuredOn = Literal["tpu", "cpu", "emulation", "simulation", "command"]
 
+Runtime = Literal["open", "libtpu"]  # what moves the bytes of an emulation
+
 FailureKind = Literal[
     "rejected",  # libtpu refused a flag or a value
     "crashed",

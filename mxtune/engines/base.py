@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
-from mxtune.results import Failure, MeasuredOn, Measurement
+from mxtune.results import Failure, MeasuredOn, Measurement, Runtime
 from mxtune.tables import Table
 from mxtune.workload import Case
 
@@ -58,6 +58,7 @@ class Inventory:
 
     versions: Mapping[str, str] = field(default_factory=dict)
     hardware: str = ""
+    runtime: Runtime | None = None
     findings: tuple[Finding, ...] = ()
 
 
@@ -83,6 +84,7 @@ class EngineKind:
     tables: Mapping[str, type[Table]] = field(default_factory=dict)  # those that it reads, by name
     needs_table: bool = False  # the sweep file must have the table of the engine's name
 
+    describe: Callable[[Setup], str] = lambda setup: ""  # what a launch runs, for a dry run
     needs_hosts: bool = True
     own_job: bool = False  # it times the user's job, so a case needs no collective
     one_number: Callable[[Setup], bool] = lambda setup: False  # a launch gives one time, whatever the cases

@@ -1,10 +1,11 @@
 """Values that libtpu parses and then fails on, or runs badly with."""
 
 import re
+from collections.abc import Iterable
 
 from mxtune.findings import Finding, Severity
 from mxtune.flags.flagset import FlagSet, FlagValue
-from mxtune.flags.known import NAME, known_kinds, near_miss
+from mxtune.flags.known import NAME, changes_numerics, known_kinds, near_miss
 from mxtune.flags.table import CHUNK_SIZE, PIECE_LIMIT, PREMAP, SHARD_SIZE, SHARD_TO_THRESHOLD, THRESHOLD, Flag
 from mxtune.flags.values import KINDS, repaired
 from mxtune.units import format_size
@@ -104,3 +105,18 @@ def check_flag(name: str, value: FlagValue) -> None:
     plain = KINDS[known_kinds().get(name, "other")].read(text) or text
     if crashes := _crashes(FlagSet({name: plain}), "", None):
         raise ValueError(crashes[0].message)
+
+
+def numerics_notes(flags: Iterable[str], where: str) -> list[Finding]:
+    """A note for each of these flags that changes a job's results, and not only its speed."""
+    return [
+        Finding(
+            rule="changes-numerics",
+            severity="note",
+            where=where,
+            message=f"--{name} changes the numbers that the job computes; check its loss before you keep the flag",
+            evidence={"flag": name},
+        )
+        for name in flags
+        if changes_numerics(name)
+    ]

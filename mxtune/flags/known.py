@@ -92,3 +92,8 @@ def belongs_to_libtpu(name: str) -> bool:
     if name.startswith(("megascale_", "xla_tpu_", "xla_jf_", "xla_sc_")):
         return not name.startswith("xla_tpu_detect_")
     return name.startswith(FAMILIES) and name in known_kinds()
+
+
+def changes_numerics(name: str) -> bool:
+    """Whether a flag changes the numbers that a job computes."""
+    return "quantiz" in name

@@ -6,7 +6,7 @@ These records are the stored format. A field may be added with a default; any ot
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,7 +16,7 @@ from mxtune.errors import InputError
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.hosts.budget import MemoryBudget
-from mxtune.results import Failure, MeasuredOn, Measurement, PremapEvidence
+from mxtune.results import Failure, MeasuredOn, Measurement, PremapEvidence, Runtime
 from mxtune.runs.result import Result, StoredFlags
 from mxtune.search.problem import Observation, Problem
 from mxtune.sweepfile.file import SweepFile, sweep_from_tables
@@ -57,6 +57,7 @@ class Manifest:
     env_digest: str = ""
     versions: Mapping[str, str] = field(default_factory=dict)
     hardware: str = ""
+    runtime: Runtime | None = None
     budget: MemoryBudget | None = None
     host_sets: tuple[tuple[str, ...], ...] = ()
     findings: tuple[Finding, ...] = ()
@@ -192,12 +193,16 @@ def read_run(path: Path) -> Run:
     gaps = (
         f"{LAUNCHES}/{number:04d}/{LAUNCH}" for number in range(1, max(numbers, default=0)) if number not in numbers
     )
+    result = _load(Result, path / RESULT)
+    if sweep.measured_on == "emulation" and manifest.runtime is None and "libtpu" in manifest.versions:
+        manifest = replace(manifest, runtime="libtpu")  # a run that names no runtime is from when there was only one
+        result = result and replace(result, runtime="libtpu")
     return Run(
         path=path,
         manifest=manifest,
         sweep=sweep,
         launches=tuple(launches),
-        result=_load(Result, path / RESULT),
+        result=result,
         damaged=tuple(sorted({*damaged, *gaps})),
     )
 

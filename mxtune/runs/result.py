@@ -9,7 +9,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.results import Gain, MeasuredOn
+from mxtune.results import Gain, MeasuredOn, Runtime
 
 
 def _flags_from_store(texts: object) -> FlagSet:
@@ -73,6 +73,7 @@ class Result:
     more_launches: int | None = None
     findings: tuple[Finding, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
+    runtime: Runtime | None = None
 
     @property
     def recommended(self) -> FlagSet:
@@ -93,6 +94,7 @@ class Result:
         return {
             "version": 1,
             "measured_on": self.measured_on,
+            "runtime": self.runtime,
             "verdict": self.verdict,
             "gain": dataclasses.asdict(self.gain) if self.gain else None,
             "candidate": dict(self.candidate),

@@ -33,6 +33,7 @@ def conclude(run: Run) -> Result:
         more_launches=verdict.more_launches,
         findings=tuple(findings(run)),
         versions=run.manifest.versions,
+        runtime=run.manifest.runtime,
     )
 
 

@@ -1,6 +1,5 @@
 """The sweep: search, then confirm, resuming from whatever the run folder holds."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ from mxtune.sweep import preflight, wiring
 from mxtune.sweep.conclude import conclude
 from mxtune.sweep.launching import HeldHosts
 from mxtune.sweep.progress import Progress, describe_changes
+from mxtune.sweep.searching import search_for_candidate
 from mxtune.sweepfile.file import SweepFile
 from mxtune.verdict.confirm import arms
 
@@ -46,9 +46,10 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
 
 
 def dry_run(sweep: SweepFile, out: Path) -> str:
-    """What the launcher would submit."""
+    """What the launcher would submit, and what each launch would run."""
     run_id = read_run(out).manifest.id if (out / MANIFEST).exists() else _NO_RUN
-    return _prepare(sweep, run_id, out, lambda message: None)[1].describe()
+    _, launcher = _prepare(sweep, run_id, out, lambda message: None)
+    return launcher.describe() + sweep.engine.describe(sweep.setup())
 
 
 def _prepare(sweep: SweepFile, run_id: str, out: Path, say: Say) -> tuple[Engine, Launcher]:
@@ -69,21 +70,11 @@ def _drive(store: Store, say: Say) -> None:
         hosts = HeldHosts(store, engine, launcher, Progress(say))
         if run.is_searching:
             hosts.hold()  # the search needs the hosts' libtpu release and memory
-            _search(store, hosts)
+            search_for_candidate(store, hosts)
         _confirm(store, hosts, say)
         store.finish(conclude(store.run))
     finally:
         launcher.release()
-
-
-def _search(store: Store, hosts: HeldHosts) -> None:
-    from mxtune.search.study import Search  # Optuna is slow to import, and a comparison does not need it
-
-    history = [launch.observation() for launch in store.run.searched]
-    with contextlib.closing(Search(store.run.problem(), store.run.path / "study.db", history)) as search:
-        while len(store.run.searched) < store.run.sweep.search.launches and (changes := search.propose()) is not None:
-            search.observe(hosts.launch("search", changes).observation())
-        store.update(candidate=search.candidate(), search_findings=tuple(search.notes()))
 
 
 def _confirm(store: Store, hosts: HeldHosts, say: Say) -> None:

@@ -105,6 +105,7 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
         budget=sweep.budget(),
     )
     findings = (
+        *sweep.notes,
         *check_values(baseline, "baseline"),
         *(note for case in cases for note in _piece_notes(case, baseline, slices)),
         *_premap_notes(premap),

@@ -15,6 +15,7 @@ from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.hosts.snapshot import Snapshot
 from mxtune.jobs import PYTHON, SCRATCH, Cluster, Job, Process
+from mxtune.results import Runtime
 from mxtune.runs.record import Run
 from mxtune.runs.store import Store
 from mxtune.search.survey import probe_sets
@@ -45,6 +46,7 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster) -> None:
     if not cluster.local:
         _check_nics(sets, snapshots)
     inventory = engine.check(cluster, sets, folder)
+    _check_same_runtime(store.run, inventory.runtime)
     _check_same_release(store.run, inventory.versions.get("libtpu"))
     libtpu = inventory.versions.get("libtpu")
     pinned = not cluster.local and sweep.measured_on in ("tpu", "command")
@@ -54,7 +56,8 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster) -> None:
     store.update(
         versions={"mxtune": __version__, **inventory.versions},
         hardware=inventory.hardware,
-        findings=(*check_values(sweep.baseline_flags, "baseline", libtpu), *inventory.findings),
+        runtime=inventory.runtime,
+        findings=(*sweep.notes, *check_values(sweep.baseline_flags, "baseline", libtpu), *inventory.findings),
         host_findings=diagnose_hosts(snapshots, premap=premap, reserved=budget.reserved).findings if snapshots else (),
     )
 
@@ -107,6 +110,15 @@ def _check_nics(sets: Iterable[FlagSet], snapshots: Sequence[Snapshot]) -> None:
                     f"--{NICS_FLAG} names {prefix!r}, but {snapshot.name} has only {', '.join(snapshot.nics)};"
                     " attach that network to the host, or correct the flag"
                 )
+
+
+def _check_same_runtime(run: Run, runtime: Runtime | None) -> None:
+    before = run.manifest.runtime
+    if before != runtime and any(launch.counted for launch in run.launches):
+        raise InputError(
+            f"{run.path} was measured on the {before} runtime, and would go on with the {runtime} one; their times do"
+            " not compare, so resume it where it was started, or name another --out"
+        )
 
 
 def _check_same_release(run: Run, libtpu: str | None) -> None:

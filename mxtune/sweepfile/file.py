@@ -9,8 +9,8 @@ from mxtune.engines.base import EngineKind, Setup
 from mxtune.engines.kinds import ENGINES
 from mxtune.errors import InputError
 from mxtune.files import read_text
+from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.parse import read_flags
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.launchers.base import LauncherKind
 from mxtune.launchers.kinds import LAUNCHERS
@@ -18,9 +18,9 @@ from mxtune.launchers.settings import SliceSettings
 from mxtune.results import MeasuredOn
 from mxtune.search.problem import Entry, Problem
 from mxtune.sweepfile import syntax
+from mxtune.sweepfile.baseline import read_baseline
 from mxtune.sweepfile.schema import (
     VERSION,
-    BaselineTable,
     CaseTable,
     ClusterTable,
     Document,
@@ -44,6 +44,7 @@ class SweepFile:
     baseline_flags: FlagSet
     cases: tuple[Case, ...]
     space: Mapping[str, Entry] | None
+    notes: tuple[Finding, ...] = ()
 
     @property
     def cluster(self) -> ClusterTable:
@@ -147,8 +148,10 @@ def sweep_from_tables(tables: Mapping[str, Any], folder: Path) -> SweepFile:
             raise ValueError(
                 f'cluster.{choice}: "{name}" needs a [{name}] table; add one, as in the examples in sweeps/'
             )
-    baseline = _baseline(document.baseline, folder)
-    sweep = _with_host_count(SweepFile(tables=document, folder=folder, baseline_flags=baseline, cases=(), space=None))
+    baseline, notes = read_baseline(document.baseline, folder)
+    sweep = _with_host_count(
+        SweepFile(tables=document, folder=folder, baseline_flags=baseline, notes=notes, cases=(), space=None)
+    )
     return replace(sweep, cases=_cases(sweep), space=None if document.space is None else read_space(document.space))
 
 
@@ -159,17 +162,6 @@ def _with_host_count(sweep: SweepFile) -> SweepFile:
         return sweep
     cluster = sweep.cluster.model_copy(update={"hosts_per_slice": counts[0]})
     return replace(sweep, tables=sweep.tables.model_copy(update={"cluster": cluster}))
-
-
-def _baseline(table: BaselineTable, folder: Path) -> FlagSet:
-    if table.script is None:
-        return read_flags(table.flags or "", "baseline.flags")
-    from mxtune.scripts.sources import flags_from_file  # its parsers are slow to import
-
-    try:
-        return flags_from_file(folder / Path(table.script).expanduser())
-    except InputError as error:
-        raise ValueError(f"baseline.script: {error}") from None
 
 
 def _cases(sweep: SweepFile) -> tuple[Case, ...]:

@@ -9,6 +9,7 @@ from mxtune.engines.kinds import ENGINES
 from mxtune.errors import InputError, suggest
 from mxtune.launchers.kinds import LAUNCHERS, THIS_MACHINE
 from mxtune.search.problem import SAMPLERS
+from mxtune.sweepfile.job_table import JobTable
 from mxtune.tables import Count, Duration, Size, Table, Whole, one_of
 from mxtune.workload import DTYPE_BYTES, MOST_IN_FLIGHT, parse_dtype, parse_op
 
@@ -62,6 +63,7 @@ class ClusterTable(Table):
     reserved_memory: Size = 0
     platform: Annotated[str, one_of(("tpu", "cpu"))] = "tpu"
     python: Annotated[str, AfterValidator(_check_program)] | None = None
+    setup: Annotated[str, AfterValidator(_check_program)] | None = None
 
 
 class BaselineTable(Table):
@@ -100,6 +102,7 @@ class SearchTable(Table):
     launches: Count = 12
     confirm: Annotated[Whole, Field(le=1000)] = 12
     seed: Annotated[Whole, Field(lt=1 << 63)] = 0
+    stop_early: Annotated[bool, Field(strict=True)] = True
     sampler: Annotated[str, one_of(SAMPLERS)] = "model"
 
 
@@ -118,6 +121,7 @@ class Document(Table):
     case: tuple[CaseTable, ...] = ()
     search: SearchTable = SearchTable()
     space: dict[str, Any] | None = None
+    job: JobTable = JobTable()
     timeouts: TimeoutsTable = TimeoutsTable()
     env: Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_check_variables)] = (
         Field(default_factory=dict)

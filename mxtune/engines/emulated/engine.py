@@ -83,7 +83,7 @@ class EmulatedEngine:
         survey.require_flags_accepted()
         sharers = len(cluster.hosts) if cluster.local else 1
         self._benchmark.require_room(min(report["memory"] for report in survey.reports.values()) // sharers)
-        return Inventory(versions=versions, hardware=survey.first["cpu"], findings=survey.findings())
+        return Inventory(versions=versions, hardware=survey.first["cpu"], runtime="libtpu", findings=survey.findings())
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
         hosts = cluster.hosts
