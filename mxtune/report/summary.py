@@ -53,7 +53,7 @@ def _row(case: CaseResult) -> dict[str, str]:
 
 
 def _flags(result: Result) -> list[str]:
-    lines = [wording.MEASURED_ON[result.measured_on]]
+    lines = [wording.measured_on_sentence(result.measured_on, result.runtime)]
     if result.flags:
         lines.append(f"export {VARIABLE}={shlex.quote(result.libtpu_init_args)}")
     else:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mxtune.results import Gain, MeasuredOn
+from mxtune.results import Gain, MeasuredOn, Runtime
 
 if TYPE_CHECKING:  # pydantic is slow to import, and `diagnose trace` does not need it
     from mxtune.runs.result import Result
@@ -11,15 +11,24 @@ MEASURED_ON: dict[MeasuredOn, str] = {
     "tpu": "Measured on TPUs.",
     "command": "Timed from your own command's output, so it holds for whatever that ran on: mxtune cannot tell if"
     " that was TPUs.",
-    "emulation": "Not measured on TPUs: this is an emulation, libtpu's MegaScale runtime between CPU processes.",
+    "emulation": "Not measured on TPUs: this is an emulation, with real bytes between CPU processes.",
     "simulation": "Not measured on TPUs: this is a simulation, and its times are a model's estimates.",
     "cpu": "Not measured on TPUs: this is a rehearsal with JAX on CPUs, where no libtpu flag acts.",
 }
-
+_RUNTIMES: dict[Runtime, str] = {
+    "open": "It ran on mxtune's open runtime, which follows what is known of libtpu's.",
+    "libtpu": "It ran on libtpu's MegaScale runtime.",
+}
 
 NOT_STEP_TIME = (
     "This gain is in collective time, not step time: a job that hides its DCN traffic behind compute gains less."
 )
+
+
+def measured_on_sentence(measured_on: MeasuredOn, runtime: Runtime | None) -> str:
+    """What the times are of. An emulation names its runtime, where that is known."""
+    sentence = MEASURED_ON[measured_on]
+    return f"{sentence} {_RUNTIMES[runtime]}" if runtime else sentence
 
 
 def percent(share: float) -> str:

@@ -64,6 +64,7 @@ class Manifest:
     host_findings: tuple[Finding, ...] = ()
     search_findings: tuple[Finding, ...] = ()
     candidate: StoredFlags | None = None
+    flag_shares: Mapping[str, float] = field(default_factory=dict)  # of the gain, as the search's model sees it
 
 
 @dataclass(frozen=True, kw_only=True)
