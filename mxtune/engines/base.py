@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.jobs import Cluster
+from mxtune.jobs import PYTHON, Cluster
 from mxtune.results import Failure, MeasuredOn, Measurement, Runtime
 from mxtune.tables import Table
 from mxtune.workload import Case
@@ -30,6 +30,7 @@ class Setup:
     run_timeout: float = 600
     folder: Path = Path()
     env: Mapping[str, str] = field(default_factory=dict)
+    python: str = PYTHON  # on the hosts: the launcher's own, unless a comparison's candidate has another
     platform: str = "tpu"
     local: bool = True
     tables: tuple[Table, ...] = ()
@@ -43,6 +44,7 @@ class Request:
     """One launch. `flags` is the whole set, baseline included; `name` is unique across runs.
 
     Logs land in ``folder/logs/HOST/`` and profiles in ``folder/plugins/profile/RUN/HOST.xplane.pb``.
+    With `swap_bytes`, the launch also times the links, by swaps of that many bytes per device.
     """
 
     number: int
@@ -50,6 +52,7 @@ class Request:
     flags: FlagSet
     folder: Path
     profile: bool = True
+    swap_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

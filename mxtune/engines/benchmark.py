@@ -9,7 +9,7 @@ from mxtune.engines.bundle import WORKER, WORKER_FILE, read_answer, worker_archi
 from mxtune.engines.failures import PIECE_TOO_LARGE, classify, host_failure
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
-from mxtune.jobs import PYTHON, Cluster, Host, Job, PrivateNetwork, Process
+from mxtune.jobs import Cluster, Host, Job, PrivateNetwork, Process
 from mxtune.results import Failure, Measurement, Timing
 from mxtune.units import format_size
 from mxtune.worker import status
@@ -118,6 +118,7 @@ class Benchmark:
             cpu_devices=self.settings.cpu_devices,
             run_name=request.name,
             profiled=tuple(host.name for host in first_workers_first[:profiled]),
+            swap_bytes=request.swap_bytes,
         )
 
     def job(
@@ -132,7 +133,7 @@ class Benchmark:
         """`env` gives a process's variables from its rank."""
         return Job(
             processes=tuple(
-                Process(host=host, argv=(PYTHON, WORKER, command, str(rank)), env=env(rank))
+                Process(host=host, argv=(self.setup.python, WORKER, command, str(rank)), env=env(rank))
                 for rank, host in enumerate(hosts)
             ),
             folder=request.folder,

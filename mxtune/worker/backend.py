@@ -1,5 +1,6 @@
 """All that the timing loop needs of whatever moves the bytes."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -33,6 +34,16 @@ class Backend(Protocol):
 
     def highest(self, number: float) -> float:
         """The highest of all hosts' numbers, the same on each. It is a barrier too."""
+
+    def gather(self, number: float) -> list[float]:
+        """All hosts' numbers by rank, the same on each. It is a barrier too."""
+
+    def swap(self, size: int, pairs: Sequence[tuple[int, int]]) -> Callable[[], None]:
+        """Make ready a two-way swap of `size` bytes per device, between disjoint pairs of ranks in different slices.
+
+        Each call of the result swaps once, and returns when this host has its partner's bytes. It waits for no other
+        pair, so that a host's own clock times its own link. A host that is in no pair moves nothing.
+        """
 
     def profile(self, file: Path | None) -> AbstractContextManager[dict[str, Any]]:
         """Profile into `file`, or only keep in step with those who do. The dict is for the driver."""

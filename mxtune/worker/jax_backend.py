@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,8 @@ class JaxBackend:
         progress.reach(MET, "starting the runtime")
         self._mesh = jax_programs.make_mesh(jax.devices(spec.platform), spec.slices, spec.hosts_per_slice)
         self._highest = jax_programs.highest_program(self._mesh)
+        self._gather = jax_programs.gather_program(self._mesh)
+        self._rank = rank
         local = jax.local_devices(backend=spec.platform)
         self.devices = len(local)
         self.hardware = (
@@ -73,9 +75,33 @@ class JaxBackend:
         return JaxProgram(task, self._mesh, self.memory)
 
     def highest(self, number: float) -> float:
+        return float(self._share(self._highest, number)[0])
+
+    def gather(self, number: float) -> list[float]:
+        by_device = self._share(self._gather, number)
+        return [float(by_device[places[0]]) for places in self._places]
+
+    def swap(self, size: int, pairs: Sequence[tuple[int, int]]) -> Callable[[], None]:
+        devices = [pair for a, b in pairs for pair in zip(self._places[a], self._places[b], strict=True)]
+        buffer = jax_programs.buffer_program(size, self._mesh)()
+        program = jax_programs.swap_program(devices, self._mesh)
+
+        def run() -> None:
+            jax.block_until_ready(program(buffer))
+
+        return run
+
+    @functools.cached_property
+    def _places(self) -> list[list[int]]:
+        """Where each rank's devices are in the mesh. TPUs number their processes in an order of their own."""
+        ranks = self._share(self._gather, self._rank)
+        return [np.flatnonzero(ranks == rank).tolist() for rank in np.unique(ranks)]
+
+    def _share(self, program: Any, number: float) -> Any:
+        """Run a program to which each device brings its host's number, and whose result is the same everywhere."""
         sharding = NamedSharding(self._mesh, jax_programs.EVERY_DEVICE)
         numbers = jax.make_array_from_callback((self._mesh.size,), sharding, lambda _: np.full(1, number, np.float32))
-        return float(np.asarray(jax.block_until_ready(self._highest(numbers)).addressable_data(0))[0])
+        return np.asarray(jax.block_until_ready(program(numbers)).addressable_data(0))
 
     @contextmanager
     def profile(self, file: Path | None) -> Iterator[dict[str, Any]]:

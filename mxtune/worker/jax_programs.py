@@ -135,3 +135,29 @@ def highest_program(mesh: Mesh) -> Any:
         return lax.pmax(number, (DCN, ICI))
 
     return _on_each_device(highest, mesh, out=PartitionSpec())
+
+
+def gather_program(mesh: Mesh) -> Any:
+    """Takes one number for each device, and gives every device all of them, in the mesh's order."""
+
+    def gather(number: Any) -> Any:
+        place = lax.axis_index(DCN) * mesh.shape[ICI] + lax.axis_index(ICI)
+        return lax.psum(jnp.where(jnp.arange(mesh.size) == place, number, 0), (DCN, ICI))
+
+    return _on_each_device(gather, mesh, out=PartitionSpec())
+
+
+def buffer_program(size: int, mesh: Mesh) -> Any:
+    """Makes `size` bytes on each device, in whole tiles."""
+    rows = max(1, size // TILE_BYTES)
+    return _on_each_device(lambda: lax.broadcasted_iota(jnp.float32, (rows, TILE_BYTES // 4), 1), mesh)
+
+
+def swap_program(pairs: Sequence[tuple[int, int]], mesh: Mesh) -> Any:
+    """Swaps buffers between pairs of devices, given by their places in the mesh."""
+    both_ways = [*pairs, *((b, a) for a, b in pairs)]
+
+    def swap(buffer: Any) -> Any:
+        return lax.ppermute(buffer, (DCN, ICI), both_ways)
+
+    return _on_each_device(swap, mesh)

@@ -63,7 +63,7 @@ def _join(spec: Spec, rank: int, progress: Stages) -> Backend:
     if spec.platform == "emulated":
         from mxtune.worker.emulation.backend import EmulatedBackend
 
-        return EmulatedBackend(spec, rank, progress)
+        return EmulatedBackend(spec, rank, progress)  # type: ignore[return-value, unused-ignore]
     from mxtune.worker.jax_backend import JaxBackend
 
     return JaxBackend(spec, rank, progress)

@@ -74,6 +74,7 @@ class Spec:
     profiled: tuple[str, ...] = ()  # the hosts that keep a profile
     addresses: tuple[str, ...] = ()  # emulated: each host's; rank r listens on `port` + 1 + r, and rank 0 on `port` too
     port: int = 0
+    swap_bytes: int = 0  # per device, for timing the links after the tasks; 0 leaves them out
 
     @property
     def hosts_per_slice(self) -> int:
