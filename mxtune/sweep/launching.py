@@ -43,11 +43,14 @@ class HeldHosts:
         self._cluster = cluster
         return cluster
 
-    def launch(self, role: Role, changes: FlagSet) -> Launch:
-        """A launch that counts: a measurement, or a failure that is the flags' fault. Else the sweep stops."""
+    def launch(self, role: Role, changes: FlagSet, engine: Engine | None = None) -> Launch:
+        """A launch that counts: a measurement, or a failure that is the flags' fault. Else the sweep stops.
+
+        An arm that has variables or an interpreter of its own brings its own `engine`.
+        """
         cluster = self._cluster or self.hold()
         attempt = 0
-        while not (launch := self._attempt(cluster, role, changes)).counted:
+        while not (launch := self._attempt(cluster, role, changes, engine or self._engine)).counted:
             assert launch.failure
             attempt += 1
             if not launch.failure.blameless or attempt > REPEATS:
@@ -75,14 +78,14 @@ class HeldHosts:
             self._sent[host.host.name] = {nic: sent[nic] for nic in host.sent_bytes}
         return result
 
-    def _attempt(self, cluster: Cluster, role: Role, changes: FlagSet) -> Launch:
+    def _attempt(self, cluster: Cluster, role: Role, changes: FlagSet, engine: Engine) -> Launch:
         run = self._store.run
         number, folder = self._store.next_launch()
         flags = run.sweep.baseline_flags.merged(changes)
         name = f"mxtune-{run.manifest.id}-{number}-{secrets.token_hex(2)}"
         self._sent = {}
         started, began = now(), time.monotonic()
-        outcome = self._engine.measure(cluster, Request(number=number, name=name, flags=flags, folder=folder))
+        outcome = engine.measure(cluster, Request(number=number, name=name, flags=flags, folder=folder))
         wall_seconds = time.monotonic() - began
         seen = evidence.gather(run, folder, flags)
         if isinstance(outcome, Measurement) and seen.overwritten:  # a failed launch's echo may be cut short
@@ -102,7 +105,8 @@ class HeldHosts:
             findings=(*seen.findings, *(() if cluster.local else evidence.idle_nics(flags, self._sent))),
         )
         if isinstance(outcome, Failure):
-            counted = bool(changes) and not (outcome.blameless or outcome.fatal)
+            is_baseline = not changes and role != "candidate"
+            counted = not is_baseline and not (outcome.blameless or outcome.fatal)
             launch = dataclasses.replace(launch, failure=outcome, counted=counted)
         else:
             launch = dataclasses.replace(launch, measurement=outcome)
