@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 MASK = b"[masked]"
 SHORTEST = 8  # shorter values turn up in ordinary output by chance
@@ -24,7 +24,7 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_PASSWORD.search(name) or (_TOKEN.search(name) and not is_count))
 
 
-def secrets_in(env: Mapping[str, str]) -> list[bytes]:
+def secrets_in(env: Mapping[str, str], argv: Sequence[str] = ()) -> list[bytes]:
     """Each secret as a job might print it: whole or by line, plain or escaped. The longest come first."""
     values = []
     for name, value in env.items():
