@@ -12,6 +12,8 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, SHARD_SIZE, THRESHOLD, Flag
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
+_TPU_DEVICES_PER_POOL = 4  # a TPU7x host maps the whole premap on each of its two NUMA nodes, for four devices each
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -70,13 +72,25 @@ def layout(case: Case, flags: FlagSet, slices: int, libtpu: str | None = None) -
     )
 
 
-def premap_demand(cases: Iterable[Case], slices: int, devices_per_host: int = 1) -> int:
-    """Roughly how much of the premapped pool a host needs at once. Fragmentation can more than double it.
+def premap_demand(cases: Iterable[Case], slices: int, devices_per_host: int = 1, *, on_tpu: bool = False) -> int:
+    """Roughly how large the premap flag must be. Cases run one after another, so the hungriest one decides."""
+    devices = min(devices_per_host, _TPU_DEVICES_PER_POOL) if on_tpu else devices_per_host
+    held = (case.in_flight * _held_by_a_call(case, slices, on_tpu) for case in cases)
+    return round(devices * max(held, default=0))
 
-    A call holds its input, its output, and about its input again in transit. Cases run one after another.
+
+def _held_by_a_call(case: Case, slices: int, on_tpu: bool) -> float:
+    """Bytes of the pool, for one device.
+
+    On a CPU, libtpu held a call's input, its output, and about its input again in transit. On TPUs the one public
+    figure, for an all-to-all, is its input and its output. Reductions there ran unhindered in less than that, so they
+    are taken to add up in place, and to hold only their input and the peers' shares of it.
     """
-    held = (case.in_flight * (2 * case.bytes + case.output_bytes(slices)) for case in cases)
-    return round(devices_per_host * max(held, default=0))
+    if not on_tpu:
+        return 2 * case.bytes + case.output_bytes(slices)
+    if case.reduces:
+        return case.bytes + case.bytes * (slices - 1) / slices
+    return case.bytes + case.output_bytes(slices)
 
 
 def _ceil(size: int, part: int) -> int:

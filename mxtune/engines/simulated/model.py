@@ -88,7 +88,7 @@ def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Modell
     )
     work = streams * (max(stages) + (1 - preset.overlap) * (sum(stages) - max(stages)))
 
-    demand = sharding.premap_demand([case], slices, preset.devices)
+    demand = sharding.premap_demand([case], slices, preset.devices, on_tpu=preset.tpu)
     starved = demand > flags.size(PREMAP)
     if starved:  # whole buffers miss the pool, so the cost starts with a step
         work += (demand - flags.size(PREMAP) / 2) / preset.remap_rate

@@ -32,7 +32,7 @@ class Preset:
     @property
     def description(self) -> str:
         if self.tpu:
-            return f"simulated {self.name}: an estimate, never checked on a TPU"
+            return f"simulated {self.name}: an estimate, not a measurement"
         return f"simulated {self.name}: an estimate, fitted to libtpu's runtime on one 2-core machine"
 
 

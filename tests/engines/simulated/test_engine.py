@@ -59,7 +59,7 @@ def test_the_first_launch_and_the_first_call_are_cold(tmp_path):
     assert timing.first_call > 1.4 * timing.seconds
 
 
-@pytest.mark.parametrize(("pool", "exhausted"), [(16 * MiB, True), (383 * MiB, True), (384 * MiB, False)])
+@pytest.mark.parametrize(("pool", "exhausted"), [(16 * MiB, True), (191 * MiB, True), (192 * MiB, False)])
 def test_logs_read_as_libtpus_and_say_that_they_are_simulated(tmp_path, pool, exhausted):
     flags = FlagSet({PREMAP.name: pool, "xla_other": "text"})
     launch(tmp_path, flags)

@@ -1,12 +1,15 @@
+import statistics
+
 import pytest
 
-from benchmarks import simulator
+from benchmarks import real_slices, simulator
 from mxtune.engines.simulated.model import seconds_per_call, transfers
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case
+from tests.support import shared
 
 ON_DEVICE = {HOST_REDUCTION: False}
 
@@ -16,26 +19,34 @@ def seconds(op, size, flags, slices=2, preset="v6e", in_flight=1):
     return seconds_per_call(case, FlagSet(flags), slices, PRESETS[preset])
 
 
+def test_the_tpu_presets_agree_with_public_measurements_at_their_own_flags():
+    rows = real_slices.read_public_rows(shared("facts/real-slices.tsv"))
+    errors = [abs(row.error()) for row in rows if row.modelled and not row.spoilt]
+    assert len(errors) > 40
+    assert statistics.median(errors) < real_slices.MEDIAN_TARGET
+    assert max(errors) < real_slices.WORST_TARGET
+    assert not any(call.starved for row in rows for call in row.calls())
+
+
 @pytest.mark.parametrize(
-    ("preset", "op", "flags", "published_gbit"),
-    [
-        ("v6e", "all_reduce", {}, 198),
-        ("v6e", "all_reduce", {DMA_SIZE.name: 32 * MiB}, 198),
-        ("tpu7x", "all_reduce", {}, 162),
-        ("tpu7x", "all_reduce", ON_DEVICE, 250),
-        ("tpu7x", "all_reduce", {**ON_DEVICE, SHARD_SIZE.name: 16 * MiB}, 331),
-        ("tpu7x", "permute", {}, 273),
-        ("tpu7x", "permute", {CHUNK_SIZE.name: 16 * MiB}, 334),
-    ],
+    ("preset", "host_input", "premap"),
+    [("v6e", 4 * GiB, 8 * GiB), ("tpu7x", 8 * GiB, 8 * GiB), ("tpu7x", 18 * GiB, 16 * GiB)],
 )
-def test_presets_stay_near_the_public_figures_that_they_were_set_from(preset, op, flags, published_gbit):
-    gbit = 8 * GiB * PRESETS[preset].devices / seconds(op, GiB, {**flags, PREMAP.name: 32 * GiB}, preset=preset) / 1e9
-    assert gbit == pytest.approx(published_gbit, rel=0.1)
+def test_more_premap_gains_nothing_where_real_slices_were_not_short(preset, host_input, premap):
+    size = host_input // PRESETS[preset].devices
+    used, ample = (seconds("all_reduce", size, {PREMAP.name: pool}, preset=preset) for pool in (premap, 64 * GiB))
+    assert used == ample
+
+
+def test_the_demand_on_tpu7x_is_near_the_one_peak_that_was_logged():
+    case = Case(name="case", op="all_reduce", bytes=GiB)
+    calls = transfers(case, FlagSet({**ON_DEVICE, SHARD_SIZE.name: 16 * MiB}), 2, PRESETS["tpu7x"])
+    assert max(call.demand for call in calls) == pytest.approx(8989016064, rel=0.05)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_premap_is_a_cliff(preset):
-    demand = 96 * MiB * PRESETS[preset].devices
+    demand = 4 * 48 * MiB if PRESETS[preset].tpu else 96 * MiB
     starved, short, enough, ample = (
         seconds("all_reduce", 32 * MiB, {PREMAP.name: pool}, preset=preset)
         for pool in (16 * MiB, demand - 1, demand, 64 * GiB)
