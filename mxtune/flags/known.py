@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from importlib import resources
 
 from mxtune.flags.table import FLAGS, HOST_REDUCTION
 
@@ -19,12 +19,27 @@ _SHORTEST = 12  # shorter names are too easily one letter from each other
 _LONGEST = 200
 _FILLERS = frozenset({"xla", "tpu", "megascale", "grpc"})
 
+# Flags that round or compress values, choose a number format, or change how random bits are made.
+_ABOUT_NUMERICS = re.compile(
+    r"quantiz|compress|lossy|precision|fast_math|fast_min_max|mantissa|exponent|denormal|stochastic_round|_rng_"
+    r"|(^|_)(bf16|f16|fp16|f32|f8|fp8|int8)(_|$)"
+)
+# AXLearn leaves these off because training results changed (apple/axlearn, axlearn/common/compiler_options.py).
+_CHANGED_TRAINING = (
+    "xla_tpu_enable_sparse_core_collective_offload_all_reduce",
+    "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter",
+)
+_ABOUT_PLACE = re.compile(
+    r"_(slice|worker|task|host|process)_(id|index)$|_address(es)?$|_hostnames?(_override)?$"
+    r"|^megascale_(num_slices|port|debug_port)$"
+)
+
 
 @functools.cache
 def known_kinds() -> Mapping[str, str]:
     """The kind of value (a key of `values.KINDS`) that each known flag takes."""
     kinds, kind = {}, ""
-    for line in Path(__file__).with_name("known.txt").read_text(encoding="utf-8").splitlines():
+    for line in resources.files("mxtune.flags").joinpath("known.txt").read_text(encoding="utf-8").splitlines():
         if line.startswith("["):
             kind = line.strip("[]")
         elif not line.startswith("#"):
@@ -95,5 +110,17 @@ def belongs_to_libtpu(name: str) -> bool:
 
 
 def changes_numerics(name: str) -> bool:
-    """Whether a flag changes the numbers that a job computes."""
-    return "quantiz" in name
+    """Whether a flag may change the numbers that a job computes, as far as its name tells."""
+    if name in _CHANGED_TRAINING:
+        return True
+    return _ABOUT_NUMERICS.search(name) is not None
+
+
+def names_one_launch(name: str) -> bool:
+    """Whether a flag gives a host's place in one launch: its id, or where its peers are. Launchers supply those."""
+    return _ABOUT_PLACE.search(name) is not None
+
+
+def is_a_variable(name: str) -> bool:
+    """libtpu's flags are in lower case, and variables by custom in upper."""
+    return re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) is not None

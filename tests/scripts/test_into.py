@@ -2,7 +2,7 @@ import codecs
 import stat
 
 import pytest
-from tests.flags.test_files import CASES
+from tests.scripts.test_files import CASES
 from tests.flags.test_shell import FLAGS_ARRIVE, LOCAL, by_bash, folder  # noqa: F401
 
 from mxtune.errors import InputError
