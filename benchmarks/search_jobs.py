@@ -50,6 +50,8 @@ class Job:
     need: int = 0  # of premap
     logs: bool = True  # whether a starved premap shows in the log, or in the timings alone
     fails: Callable[[FlagSet], bool] = field(default=lambda flags: False)
+    best: FlagSet | None = None  # the optimum, where the space is too large to list
+    steady: bool = False  # its launches differ by 0.5%, as a training job's step time does
 
     def __post_init__(self) -> None:
         self.space = Space(self.problem)
@@ -78,6 +80,8 @@ class Job:
         """The share of time lost against the best setting. Flags that fail leave the user with the baseline."""
         if self.fails(self.problem.baseline.merged(changes)):
             changes = FlagSet()
+        if self.best is not None:
+            return float(self.calls @ self.seconds(changes) / (self.calls @ self.seconds(self.best)) - 1)
         pool = self.space.pool
         totals = self.calls @ self._table(pool)
         best = next(
@@ -89,14 +93,14 @@ class Job:
         return np.array([times(self.space, settings) for times in self.times.values()])
 
 
-def _between(rng: np.random.Generator, low: float, high: float) -> float:
+def between(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
 def _pipeline(rng: np.random.Generator, slices: int) -> Callable[[Case], Law]:
     """Pieces overlap the stages of a transfer, and each has a cost. Reads merge up to the DMA size."""
-    rate, each, read = _between(rng, 1e10, 4e10), _between(rng, 3e-6, 1e-4), _between(rng, 2e-6, 4e-5)
-    latency, stages = _between(rng, 1e-4, 5e-4), rng.uniform(1, 4)
+    rate, each, read = between(rng, 1e10, 4e10), between(rng, 3e-6, 1e-4), between(rng, 2e-6, 4e-5)
+    latency, stages = between(rng, 1e-4, 5e-4), rng.uniform(1, 4)
 
     def law(case: Case) -> Law:
         wire = case.sent_bytes(slices) / rate
@@ -114,13 +118,13 @@ def _pipeline(rng: np.random.Generator, slices: int) -> Callable[[Case], Law]:
 
 def _bowls(rng: np.random.Generator, slices: int) -> Callable[[Case], Law]:
     """Each case has a best size of piece, and of DMA whatever its pieces."""
-    piece, dma_size = _between(rng, 512 * KiB, 32 * MiB), _between(rng, 512 * KiB, 32 * MiB)
+    piece, dma_size = between(rng, 512 * KiB, 32 * MiB), between(rng, 512 * KiB, 32 * MiB)
 
     def law(case: Case) -> Law:
-        best = max(case.bytes / piece * _between(rng, 0.4, 2.5), _between(rng, 1, 4))
+        best = max(case.bytes / piece * between(rng, 0.4, 2.5), between(rng, 1, 4))
         steep, dma_steep, base = (
-            _between(rng, 0.01, 0.05),
-            _between(rng, 0.002, 0.015),
+            between(rng, 0.01, 0.05),
+            between(rng, 0.002, 0.015),
             2e-4 + case.sent_bytes(slices) / 2e10,
         )
         return lambda pieces, dma, cost: (
@@ -132,8 +136,8 @@ def _bowls(rng: np.random.Generator, slices: int) -> Callable[[Case], Law]:
 
 def _waves(rng: np.random.Generator, slices: int) -> Callable[[Case], Law]:
     """Pieces go in waves over a few channels, large ones miss the cache, and the DMA size splits reads too."""
-    channels, cache = rng.choice([4, 8, 16]), _between(rng, MiB, 16 * MiB)
-    wave, read, miss = _between(rng, 2e-5, 3e-4), _between(rng, 2e-6, 2e-5), rng.uniform(0.05, 0.2)
+    channels, cache = rng.choice([4, 8, 16]), between(rng, MiB, 16 * MiB)
+    wave, read, miss = between(rng, 2e-5, 3e-4), between(rng, 2e-6, 2e-5), rng.uniform(0.05, 0.2)
 
     def law(case: Case) -> Law:
         wire = case.sent_bytes(slices) / 2.5e10
@@ -159,7 +163,7 @@ def _workload(rng: np.random.Generator) -> Problem:
     for number in range(rng.integers(2, 7)):
         op = "all_reduce" if number == 0 else str(rng.choice(list(COLLECTIVES)))
         size = int(rng.choice([2, 3])) * 128 * KiB << int(rng.integers(0, 8 if op == "all_gather" else 11))
-        calls = max(1, round((256 * MiB / size) ** 0.6 * _between(rng, 0.4, 2.5)))
+        calls = max(1, round((256 * MiB / size) ** 0.6 * between(rng, 0.4, 2.5)))
         cases.append(Case(name=f"case{number}", op=op, bytes=size, calls=calls))
     return Problem(cases=tuple(cases), slices=int(rng.choice([2, 4, 8])), own_job=True)
 
@@ -188,14 +192,14 @@ def ruled_exactly(seed: int, dma_acts: bool = True) -> Job:
     """Times depend on the rule's pieces and reads and on nothing else: by a bowl, or by the slowest of two stages."""
     rng = np.random.default_rng([seed, 11])
     problem = _workload(rng)
-    rate, each, read = _between(rng, 1e10, 4e10), _between(rng, 1e-5, 5e-4), _between(rng, 5e-6, 1e-4)
-    flow, dma_rate = _between(rng, 2e9, 1e10), _between(rng, 1e10, 5e10)
-    sizes = [_between(rng, 512 * KiB, 32 * MiB) for _ in range(2)]
+    rate, each, read = between(rng, 1e10, 4e10), between(rng, 1e-5, 5e-4), between(rng, 5e-6, 1e-4)
+    flow, dma_rate = between(rng, 2e9, 1e10), between(rng, 1e10, 5e10)
+    sizes = [between(rng, 512 * KiB, 32 * MiB) for _ in range(2)]
 
     def timed(case: Case) -> Times:
         wire = case.sent_bytes(problem.slices) / rate
-        best_pieces, best_reads = (max(1, case.bytes / size * _between(rng, 0.5, 2)) for size in sizes)
-        steep, dma_steep = _between(rng, 0.015, 0.06), _between(rng, 0.003, 0.02) * dma_acts
+        best_pieces, best_reads = (max(1, case.bytes / size * between(rng, 0.5, 2)) for size in sizes)
+        steep, dma_steep = between(rng, 0.015, 0.06), between(rng, 0.003, 0.02) * dma_acts
 
         def seconds(space: Space, settings: Settings) -> Floats:
             pieces, reads, largest = space.layouts(case, settings).T
@@ -213,7 +217,7 @@ def ruled_exactly(seed: int, dma_acts: bool = True) -> Job:
 def starved(seed: int) -> Job:
     """The baseline's premap is 2 to 32 times too small, and the need is not quite what mxtune would estimate."""
     job, rng = ruled(seed), np.random.default_rng([seed, 2])
-    need = round(sharding.premap_demand(job.problem.cases, job.problem.slices) * _between(rng, 0.6, 3))
+    need = round(sharding.premap_demand(job.problem.cases, job.problem.slices) * between(rng, 0.6, 3))
     baseline = FlagSet({PREMAP.name: 1 << int(math.log2(need) - rng.integers(1, 5))})
     return Job(replace(job.problem, baseline=baseline), job.times, need)
 
@@ -228,10 +232,10 @@ def sixth_flag(seed: int) -> Job:
     problem = _workload(rng)
     laws = LAWS[seed % len(LAWS)](rng, problem.slices)
     name, values = (HOST_REDUCTION, (True, False)) if seed % 2 else (CHANNELS, (2, 4, 8, 16))
-    factor, cost, best = _between(rng, 0.65, 1.2), _between(rng, 0.15, 6), rng.uniform(1, 4)
+    factor, cost, best = between(rng, 0.65, 1.2), between(rng, 0.15, 6), rng.uniform(1, 4)
 
     def timed(case: Case) -> Times:
-        law, steep = laws(case), _between(rng, 0.005, 0.05)
+        law, steep = laws(case), between(rng, 0.005, 0.05)
 
         def seconds(space: Space, settings: Settings) -> Floats:
             column = space.columns[name]
@@ -285,7 +289,7 @@ def rough(seed: int) -> Job:
     def timed() -> Times:
         best, bumps = centres + rng.normal(0, 1, len(centres)), rng.normal(0, 0.04, (len(centres), 32))
         slopes = rng.uniform(0.02, 0.12, len(centres)) * (rng.random(len(centres)) < 0.7)
-        pair, twist, base = rng.choice(len(centres), 2, replace=False), rng.normal(0, 0.08), _between(rng, 0.5, 2)
+        pair, twist, base = rng.choice(len(centres), 2, replace=False), rng.normal(0, 0.08), between(rng, 0.5, 2)
 
         def seconds(space: Space, settings: Settings) -> Floats:
             at = np.log2([space.sizes(name, settings) for name in LAYOUT_FLAGS])
