@@ -23,7 +23,7 @@ COLDEST = 1.35  # a cold start is seldom slower than by this factor
 def candidate_setting(known: Knowledge) -> Settings:
     """The setting that the model expects to be fastest, with every change that does not earn its place undone."""
     space, model = known.space, known.model
-    options = distinct_rows(np.vstack([space.home, known.worked, space.neighbours(space.home[None]), space.pool]))
+    options = distinct_rows(np.vstack([space.home, known.worked, space.neighbours(space.home), space.pool]))
     options = options[_may_recommend(known, options)]
     if not len(options):
         return space.home

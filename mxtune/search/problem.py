@@ -32,14 +32,69 @@ class Auto:
 Entry = Range | Choices | Auto
 
 
+@dataclass(frozen=True)
+class Pack:
+    """Flags that go on and off together. Off leaves each as the baseline has it."""
+
+    name: str
+    flags: FlagSet
+
+    def changes(self, baseline: FlagSet) -> FlagSet:
+        """The members that the baseline does not have already."""
+        had = [
+            name for name in self.flags if name in baseline and _meaning(baseline, name) == _meaning(self.flags, name)
+        ]
+        return self.flags.without(had)
+
+
+def _meaning(flags: FlagSet, name: str) -> str:
+    """One spelling for each value: libtpu takes ``ENABLED`` for ``true``."""
+    text = flags.text(name).lower()
+    return {"enabled": "true", "disabled": "false"}.get(text, text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlierLaunch:
+    """A launch of an earlier run: all its flags as text, baseline included, and its times under this run's cases."""
+
+    flags: Mapping[str, str]
+    seconds: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlierRun:
+    """What `learn_from` read in one folder. `winner` is that run's candidate, unless its confirmation refuted it."""
+
+    name: str
+    launches: tuple[EarlierLaunch, ...] = ()
+    winner: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GainShare:
+    """The model's estimate for one flag of the candidate: its part of the gain, and the chance that it helps at all."""
+
+    flag: str
+    share: float
+    chance: float
+    pack: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """A `space` of None is the default one. `own_job` says that launches run the user's job, not a benchmark."""
+    """A `space` of None is the default one. `own_job` says that launches run the user's job, not a benchmark.
+
+    `launches` is the most that the search may spend, and `generation` the TPU's everyday name in lower case.
+    """
 
     cases: tuple[Case, ...]
     slices: int
     baseline: FlagSet = field(default_factory=FlagSet)
     space: Mapping[str, Entry] | None = None
+    packs: tuple[Pack, ...] = ()
+    earlier: tuple[EarlierRun, ...] = ()
+    launches: int = 12
+    generation: str | None = None
     on_tpu: bool = False
     own_job: bool = False
     libtpu: str | None = None

@@ -34,6 +34,7 @@ Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 POOL_LIMIT = 30_000  # a larger space is sampled, not listed
+POOL_SAMPLE = 5_000  # the size of that sample
 RULED_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes)  # those that the sharding rule explains
 LAYOUT_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes in ("pieces", "reads"))
 CUTTING_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes == "pieces")
@@ -56,6 +57,17 @@ class Dimension:
     def ordered(self) -> bool:
         return all(value is None or type(value) in (int, float) for value in self.values)
 
+    @property
+    def is_switch(self) -> bool:
+        """Whether both true and false are listed. Unset, the flag is then one of the two."""
+        return sum(isinstance(self.values[index], bool) for index in self.listed) == 2
+
+    @property
+    def explored(self) -> tuple[int, ...]:
+        """The values that may differ from each other in their effect."""
+        unset_switch = self.is_switch and self.values[self.home] is None
+        return self.listed if unset_switch else tuple(range(len(self.values)))
+
 
 class _Sizes(FlagSet):
     """Sizes that need no parsing, since the sharding rule reads them tens of thousands of times."""
@@ -69,10 +81,14 @@ class _Sizes(FlagSet):
 
 
 def entries(problem: Problem) -> Mapping[str, Entry]:
-    if problem.space is not None:
-        return problem.space
-    default: dict[str, Entry] = {name: Auto() for name in FLAGS}
-    return {**default, HOST_REDUCTION: Choices((True, False))} if problem.on_tpu else default
+    """Every flag that may vary. A pack's member has one value besides the baseline's."""
+    found: dict[str, Entry] = dict.fromkeys(FLAGS, Auto()) if problem.space is None else dict(problem.space)
+    if problem.space is None and problem.on_tpu:
+        found[HOST_REDUCTION] = Choices((True, False))
+    for pack in problem.packs:
+        for name, value in pack.changes(problem.baseline).items():
+            found[name] = Choices((value,))
+    return found
 
 
 class Space:
@@ -154,12 +170,31 @@ class Space:
             mask &= np.isin(settings[:, column], dimension.listed)
         return mask
 
-    def neighbours(self, settings: Settings) -> Settings:
-        """Every setting at most one flag away from one of `settings`."""
-        found = [settings]
-        for column, size in enumerate(self.shape):
-            moved = np.repeat(settings, size, axis=0)
-            moved[:, column] = np.tile(np.arange(size), len(settings))
+    @cached_property
+    def packs(self) -> dict[str, list[int]]:
+        """The columns of each pack that would change the baseline."""
+        members = {pack.name: pack.changes(self.problem.baseline) for pack in self.problem.packs}
+        return {name: [self.columns[flag] for flag in flags] for name, flags in members.items() if flags}
+
+    @cached_property
+    def factors(self) -> list[tuple[list[int], Settings]]:
+        """What the search moves as one, a flag or a whole pack: its columns, and a row of indices for each value."""
+        packed = {column for columns in self.packs.values() for column in columns}
+        factors = []
+        for column, dimension in enumerate(self.dimensions):
+            if column not in packed:
+                factors.append(([column], np.array(dimension.explored)[:, None]))
+        for columns in self.packs.values():
+            on = [self.dimensions[column].listed[0] for column in columns]
+            factors.append((columns, np.array([self.home[columns], on])))
+        return factors
+
+    def neighbours(self, setting: Settings) -> Settings:
+        """The setting, and all that differ from it in one flag or one pack."""
+        found = [setting[None]]
+        for columns, values in self.factors:
+            moved = np.tile(setting, (len(values), 1))
+            moved[:, columns] = values
             found.append(moved)
         return distinct_rows(np.vstack(found))
 
@@ -167,11 +202,16 @@ class Space:
     def pool(self) -> Settings:
         """The settings that may be launched, in an order that the seed fixes. Of a vast space, a sample."""
         rng = generator(self.problem.seed, "pool")
-        if math.prod(self.shape) <= POOL_LIMIT:
-            settings = np.array(list(product(*map(range, self.shape))), dtype=np.int64)
+        counts = [len(values) for _, values in self.factors]
+        if math.prod(counts) <= POOL_LIMIT:
+            picks = np.array(list(product(*map(range, counts))), dtype=np.int64)
         else:
-            sample = rng.integers(self.shape, size=(POOL_LIMIT, len(self.shape)))
-            settings = distinct_rows(np.vstack([self.neighbours(self.home[None]), sample]))
+            picks = rng.integers(counts, size=(POOL_SAMPLE, len(counts)))
+        settings = np.tile(self.home, (len(picks), 1))
+        for pick, (columns, values) in zip(picks.T, self.factors, strict=True):
+            settings[:, columns] = values[pick]
+        if math.prod(counts) > POOL_LIMIT:
+            settings = distinct_rows(np.vstack([self.neighbours(self.home), settings]))
         settings = settings[self.harmless(settings)]
         mask = np.ones(len(settings), dtype=bool)
         for names, kept in self._limits(settings):

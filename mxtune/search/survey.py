@@ -39,10 +39,14 @@ def survey(problem: Problem) -> SpaceSurvey:
     """What the sharding rule says of a space, without a launch. Premap under "auto" is not counted."""
     space = Space(problem)
     space.check()
-    five = Space(replace(problem, space={name: each for name, each in entries(problem).items() if name in RULED_FLAGS}))
+    packed = {name for pack in problem.packs for name in pack.changes(problem.baseline)}
+    ruled = {name: each for name, each in entries(problem).items() if name in RULED_FLAGS and name not in packed}
+    five = Space(replace(problem, space=ruled, packs=()))
     signatures = np.unique(five.signatures(five.pool), return_inverse=True)[1]
     inert = [name for name in LAYOUT_FLAGS if name in five.columns and not _tells_apart(five, name, signatures)]
-    others = math.prod(len(each.values) for each in space.dimensions if each.name not in RULED_FLAGS)
+    others = math.prod(
+        len(values) for columns, values in space.factors if space.dimensions[columns[0]].name not in ruled
+    )
     return SpaceSurvey(
         matter=tuple(name for name in entries(problem) if name not in inert),
         inert=tuple(inert),

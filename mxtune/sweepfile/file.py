@@ -15,10 +15,12 @@ from mxtune.hosts.budget import MemoryBudget
 from mxtune.launchers.base import LauncherKind
 from mxtune.launchers.kinds import LAUNCHERS
 from mxtune.launchers.settings import SliceSettings
+from mxtune.launchers.tpus import find_accelerator
 from mxtune.results import MeasuredOn
-from mxtune.search.problem import Entry, Problem
+from mxtune.search.problem import Entry, Pack, Problem
 from mxtune.sweepfile import syntax
 from mxtune.sweepfile.baseline import read_baseline
+from mxtune.sweepfile.pack_table import read_packs, write_packs
 from mxtune.sweepfile.schema import (
     VERSION,
     CaseTable,
@@ -44,6 +46,7 @@ class SweepFile:
     baseline_flags: FlagSet
     cases: tuple[Case, ...]
     space: Mapping[str, Entry] | None
+    packs: tuple[Pack, ...] = ()
     notes: tuple[Finding, ...] = ()
 
     @property
@@ -71,6 +74,12 @@ class SweepFile:
         """The launcher's table, if it is of a kind that can name an accelerator and a topology."""
         table = self.launcher_table
         return table if isinstance(table, SliceSettings) else None
+
+    @property
+    def generation(self) -> str | None:
+        """The TPU's everyday name in lower case, such as ``v6e``, if the launcher's table names one."""
+        name = self.slice_table.accelerator if self.slice_table else None
+        return find_accelerator(name).nickname.lower() if name else None
 
     @property
     def measured_on(self) -> MeasuredOn:
@@ -102,6 +111,9 @@ class SweepFile:
             slices=self.cluster.slices,
             baseline=self.baseline_flags,
             space=self.space,
+            packs=self.packs,
+            launches=self.search.launches,
+            generation=self.generation,
             on_tpu=self.engine.compiles_for_tpu(self.setup()),
             own_job=self.engine.own_job,
             libtpu=libtpu,
@@ -118,6 +130,8 @@ class SweepFile:
         tables["case"] = [{key: value for key, value in vars(case).items() if value} for case in self.cases]
         if self.space is not None:
             tables["space"] = write_space(self.space)
+        if self.packs:
+            tables["pack"] = write_packs(self.packs)
         if self.tables.env:
             tables["env"] = dict.fromkeys(self.tables.env, NOT_STORED)
         return tables
@@ -152,7 +166,10 @@ def sweep_from_tables(tables: Mapping[str, Any], folder: Path) -> SweepFile:
     sweep = _with_host_count(
         SweepFile(tables=document, folder=folder, baseline_flags=baseline, notes=notes, cases=(), space=None)
     )
-    return replace(sweep, cases=_cases(sweep), space=None if document.space is None else read_space(document.space))
+    if document.space == {} and not document.pack:
+        raise ValueError("space: the table is empty; list the flags to vary, or remove it to vary the usual ones")
+    space = None if document.space is None else read_space(document.space)
+    return replace(sweep, cases=_cases(sweep), space=space, packs=read_packs(document.pack, space or ()))
 
 
 def _with_host_count(sweep: SweepFile) -> SweepFile:

@@ -33,6 +33,14 @@ def _joined(value: object) -> object:
     return " ".join(map(str, value)) if isinstance(value, list) else value
 
 
+def _stripped(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _variable_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool | int | float) else value
 
@@ -77,6 +85,11 @@ class BaselineTable(Table):
         return self
 
 
+class PackTable(Table):
+    name: Annotated[str, BeforeValidator(_stripped), Field(min_length=1, coerce_numbers_to_str=True)]
+    flags: Annotated[str, BeforeValidator(_joined)] | None = None
+
+
 class CaseTable(Table):
     name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
     op: Annotated[str, BeforeValidator(parse_op)] | None = None
@@ -104,6 +117,7 @@ class SearchTable(Table):
     seed: Annotated[Whole, Field(lt=1 << 63)] = 0
     stop_early: Annotated[bool, Field(strict=True)] = True
     sampler: Annotated[str, one_of(SAMPLERS)] = "model"
+    learn_from: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()
 
 
 class TimeoutsTable(Table):
@@ -121,6 +135,7 @@ class Document(Table):
     case: tuple[CaseTable, ...] = ()
     search: SearchTable = SearchTable()
     space: dict[str, Any] | None = None
+    pack: tuple[PackTable, ...] = ()
     job: JobTable = JobTable()
     timeouts: TimeoutsTable = TimeoutsTable()
     env: Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_check_variables)] = (

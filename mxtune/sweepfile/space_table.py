@@ -12,8 +12,6 @@ from mxtune.units import parse_size
 
 def read_space(table: Mapping[str, Any]) -> dict[str, Entry]:
     """Raises `ValueError`, naming the key."""
-    if not table:
-        raise ValueError("space: the table is empty; list the flags to vary, or remove it to vary the usual ones")
     space: dict[str, Entry] = {}
     for key, entry in table.items():
         name = key.strip().removeprefix("--").replace("-", "_").lower()
