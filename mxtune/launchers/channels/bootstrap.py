@@ -10,12 +10,12 @@ _LOADER = """
 import sys, types
 if sys.version_info < (3, 9):
     sys.exit("%s is Python %d.%d, and 3.9 or later is needed" % (sys.executable, *sys.version_info[:2]))
-sys.modules["supervisor"] = types.ModuleType("supervisor")
 for name, source in sources:
-    module = sys.modules["supervisor." + name] = types.ModuleType("supervisor." + name)
-    module.__package__ = "supervisor"
-    setattr(sys.modules["supervisor"], name, module)
-    exec(compile(source, "<mxtune %s>" % name, "exec"), vars(module))
+    module = sys.modules[name] = types.ModuleType(name)
+    package, _, short = name.partition(".")
+    module.__package__ = package
+    setattr(sys.modules.setdefault(package, types.ModuleType(package)), short, module)
+    exec(compile(source, "<mxtune %s>" % short, "exec"), vars(module))
 module.main(*arguments)
 """
 
@@ -23,7 +23,9 @@ module.main(*arguments)
 @functools.cache
 def _sources() -> str:
     folder = resources.files("mxtune.launchers.supervisor")
-    return ascii([(name, (folder / f"{name}.py").read_text("utf-8")) for name in _MODULES])
+    files = [("mxtune.masking", resources.files("mxtune") / "masking.py")]
+    files += [(f"supervisor.{name}", folder / f"{name}.py") for name in _MODULES]
+    return ascii([(name, file.read_text("utf-8")) for name, file in files])
 
 
 def first_line(owner: str, silence: float, local: bool) -> bytes:

@@ -107,7 +107,7 @@ class Supervisor:
         if not os.path.isdir(cwd):
             raise Refused("unstartable", f"there is no folder {cwd}")
         env["PWD"] = os.path.abspath(cwd)
-        self._secrets = secrets_in(env)
+        self._secrets = secrets_in(env, argv)
         self._masker = Masker(self._secrets)
         self._output, writer = os.pipe()
         try:
