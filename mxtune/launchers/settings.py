@@ -1,16 +1,18 @@
 """The sweep file's ``[ssh]``, ``[jobset]``, ``[ray]`` and ``[slurm]`` tables."""
 
+import hashlib
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_serializer, model_validator
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
+from mxtune.launchers.tpu_types import TpuSlice, names_a_size, read_xpk_type
 from mxtune.launchers.tpus import count_chips, find_accelerator, parse_topology
-from mxtune.tables import Duration, Table
+from mxtune.tables import Count, Duration, Table
 
 _OPTION_AND_VALUE = re.compile(r"(?!-o\s+\w+[=\s])-[\w-]+\s")  # ssh takes "-o Name=a b" whole
 
@@ -91,12 +93,30 @@ _SRUN_OWN = {
     "-i --input -o --output -l --label --pty -w --nodelist --jobid": "remove it, since mxtune runs this step",
 }
 
+
+def _template_source(value: str) -> str:
+    """A file's name, or YAML of several lines."""
+    if not value.strip() or "\0" in value:
+        raise ValueError("it is neither a file's name nor YAML; name the file that holds your pod template or JobSet")
+    is_yaml = "\n" in value.strip() or ("\n" in value and ": " in value)
+    return value if is_yaml else value.strip()
+
+
+def _policy(value: object) -> object:
+    if value is False or (isinstance(value, str) and value.strip().lower() in ("", "none", "false")):
+        return False
+    if not isinstance(value, str) or not re.fullmatch(_LABEL, value.strip()):
+        raise ValueError(f"{value!r} is not valid; write the policy's name, or false for none")
+    return value.strip()
+
+
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+
 Line = Annotated[str, _shaped(r"[^\x00-\x1f\x7f]+", "write one line of text")]
 Word = Annotated[str, _shaped(r"[^\s\x00-\x1f\x7f]+", "write a name with no spaces")]
 Namespace = Annotated[str, _shaped(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "use up to 63 of a-z, 0-9 and inner '-'")]
-Label = Annotated[
-    str, _shaped(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?", "use up to 63 letters, digits and inner '-_.'")
-]
+Label = Annotated[str, _shaped(_LABEL, "use up to 63 letters, digits and inner '-_.'")]
+ObjectName = Annotated[str, _shaped(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "use a-z, 0-9 and inner '-' or '.'")]
 Argument = Annotated[str, AfterValidator(_argument)]
 Options = Annotated[tuple[Argument, ...], BeforeValidator(_words), AfterValidator(_starts_with_an_option)]
 Tpu = Annotated[str, AfterValidator(lambda name: find_accelerator(name).gke)]
@@ -139,14 +159,31 @@ class AllocationSettings(Table):
         return self.deadline or reservation.deadline
 
 
+def _named_slice(table: object) -> TpuSlice | None:
+    """The slice, if a table's accelerator is a type with a size."""
+    name = table.get("accelerator") if isinstance(table, dict) else None
+    return read_xpk_type(name) if isinstance(name, str) and names_a_size(name) else None
+
+
 class SliceSettings(AllocationSettings):
     accelerator: Tpu | None = None
     topology: Topology | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _type_gives_topology(cls, table: Any) -> Any:
+        named = _named_slice(table)
+        if named is None:
+            return table
+        topology = parse_topology(table.get("topology", named.topology))
+        if count_chips(topology) != named.chips:
+            raise ValueError(f"{table['accelerator']} is {named}, and topology says {topology}; remove one size")
+        return {**table, "accelerator": named.accelerator.gke, "topology": topology}
+
     @model_validator(mode="after")
     def _slice_exists(self) -> Self:
         if (self.accelerator is None) != (self.topology is None):
-            raise ValueError('accelerator and topology go together; give both, such as "v6e" and "4x4"')
+            raise ValueError('accelerator and topology go together; give both, such as "v6e" and "4x4", or "v6e-16"')
         self.host_counts()
         return self
 
@@ -168,6 +205,12 @@ class SliceSettings(AllocationSettings):
             )
         return count_chips(self.topology) // hosts_per_slice
 
+    def tpu_slice(self, hosts_per_slice: int) -> TpuSlice | None:
+        """None if the table names no TPU. `InputError` if the slice does not have that many hosts."""
+        if not self.chips_per_host(hosts_per_slice) or self.accelerator is None or self.topology is None:
+            return None
+        return TpuSlice(accelerator=find_accelerator(self.accelerator), topology=self.topology, hosts=hosts_per_slice)
+
 
 class JobSetSettings(SliceSettings):
     image: Word
@@ -176,15 +219,42 @@ class JobSetSettings(SliceSettings):
     namespace: Namespace | None = None
     context: Line | None = None
     queue: Label | None = None
-    placement_policy: Label | None = None
-    pod_template: Line | None = None
+    priority_class: ObjectName | None = None
+    placement_policy: Annotated[str | Literal[False], BeforeValidator(_policy)] | None = None
+    privileged: bool | None = None
+    host_network: bool | None = None
+    job_processes: Annotated[Count, Field(le=8)] | None = None
+    pod_template: Annotated[str, AfterValidator(_template_source)] | None = None
+    _named_hosts: int | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_named_hosts(cls, table: Any, validate: Any) -> Any:
+        settings = validate(table)
+        if named := _named_slice(table):
+            settings._named_hosts = named.hosts
+        return settings
+
+    def host_counts(self) -> tuple[int, ...]:
+        """A type's own count comes first: xpk's v6e-8 is two hosts, where a bare 2x4 is one."""
+        return tuple(sorted(super().host_counts(), key=lambda count: count != self._named_hosts))
+
+    @field_serializer("pod_template", when_used="json-unless-none")
+    def _without_its_text(self, source: str) -> str:
+        """An inline template may hold secrets, so a run folder keeps only enough to see that it changed."""
+        if "\n" not in source:
+            return source
+        return f"(inline, {hashlib.sha256(source.encode(errors='replace')).hexdigest()[:16]})"
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_by_name(cls, table: Any) -> Any:
-        for key in ("dynamic_slicing", "sub_slicing", "super_slicing", "pathways"):
-            if isinstance(table, dict) and key in table:
-                raise ValueError(f"{key} is not supported; remove it, and use one whole node pool for each slice")
+        keys = table if isinstance(table, dict) else ()
+        if "pathways" in keys:
+            raise ValueError("pathways is not supported; remove it, and run JAX on each host")
+        for key in ("dynamic_slicing", "sub_slicing", "super_slicing"):
+            if key in keys:
+                raise ValueError(f"{key} is not supported as a key; give the JobSet that uses it as pod_template")
         return table
 
 

@@ -13,13 +13,19 @@ CHIPS_PER_HOST = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Accelerator:
-    """A TPU generation. With `cubes`, any three multiples of 4 are a topology too."""
+    """A TPU generation. `prefix` starts its types' names, and `machine` its machine types'.
+
+    With `cubes`, any three multiples of 4 are a topology too.
+    """
 
     gke: str
     ray: str
     nickname: str
+    prefix: str
+    machine: str
     topologies: tuple[str, ...]
     cubes: bool = False
+    cores_per_chip: int = 1
     devices_per_chip: int = 1
     placement_policy: bool = False
 
@@ -35,16 +41,51 @@ class Accelerator:
 
 
 ACCELERATORS = (
-    Accelerator(gke="tpu-v4-podslice", ray="v4", nickname="v4", topologies=_UNDER_A_CUBE, cubes=True),
-    Accelerator(gke="tpu-v5-lite-podslice", ray="v5litepod", nickname="v5e", topologies=_FLAT),
-    Accelerator(gke="tpu-v5p-slice", ray="v5p", nickname="v5p", topologies=_UNDER_A_CUBE, cubes=True),
-    Accelerator(gke="tpu-v6e-slice", ray="v6e", nickname="v6e", topologies=_FLAT),
+    Accelerator(
+        gke="tpu-v4-podslice",
+        ray="v4",
+        nickname="v4",
+        prefix="v4",
+        machine="ct4p-hightpu",
+        topologies=_UNDER_A_CUBE,
+        cubes=True,
+        cores_per_chip=2,
+    ),
+    Accelerator(
+        gke="tpu-v5-lite-podslice",
+        ray="v5litepod",
+        nickname="v5e",
+        prefix="v5litepod",
+        machine="ct5lp-hightpu",
+        topologies=_FLAT,
+    ),
+    Accelerator(
+        gke="tpu-v5p-slice",
+        ray="v5p",
+        nickname="v5p",
+        prefix="v5p",
+        machine="ct5p-hightpu",
+        topologies=_UNDER_A_CUBE,
+        cubes=True,
+        cores_per_chip=2,
+    ),
+    Accelerator(
+        gke="tpu-v6e-slice",
+        ray="v6e",
+        nickname="v6e",
+        prefix="v6e",
+        machine="ct6e-standard",
+        topologies=_FLAT,
+    ),
     Accelerator(
         gke="tpu7x",
         ray="v7x",
         nickname="TPU7x",
+        prefix="tpu7x",
+        machine="tpu7x-standard",
         topologies=("1x1x1", *_UNDER_A_CUBE),
         cubes=True,
+        cores_per_chip=2,
         devices_per_chip=2,
         placement_policy=True,
     ),

@@ -7,15 +7,22 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
-from mxtune.errors import MxtuneError, SweepError
-from mxtune.launchers.allocation import ClientError, Queue, call, presence
+from mxtune.errors import InputError, MxtuneError, SweepError
+from mxtune.launchers.allocation import ClientError, Queue, call, one_line, presence
 from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
 from mxtune.launchers.jobset import status
-from mxtune.launchers.jobset.manifest import DIGEST_ANNOTATION, OWNER_LABEL, build_manifest, cautions, pod_spec, to_yaml
-from mxtune.launchers.jobset.template import Object
+from mxtune.launchers.jobset.documents import Object
+from mxtune.launchers.jobset.manifest import (
+    DIGEST_ANNOTATION,
+    OWNER_LABEL,
+    build_submission,
+    pod_spec,
+    to_yaml,
+    unset_variables,
+)
 from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
@@ -29,7 +36,9 @@ class JobSetLauncher(ChannelLauncher):
     def __init__(self, reservation: Reservation, settings: JobSetSettings) -> None:
         super().__init__(reservation)
         self._settings, self._name = settings, reservation.name
-        self._manifest = build_manifest(reservation, settings, self.owner)
+        submission = build_submission(reservation, settings, self.owner)
+        self._manifest, self._cautions = submission.manifest, submission.cautions
+        self._slice = settings.tpu_slice(reservation.hosts_per_slice)
         self._container = pod_spec(self._manifest)["containers"][0]["name"]
         self._kubectl: list[str] = []
         self._uid = ""
@@ -37,9 +46,12 @@ class JobSetLauncher(ChannelLauncher):
         self._visits: dict[str, subprocess.Popen[bytes]] = {}
 
     def describe(self) -> str:
-        return to_yaml(self._manifest)
+        remarks = (f"{self.reservation.slices} slices of {self._slice}", *self._cautions)
+        return "".join(f"# {one_line(remark)}\n" for remark in remarks) + to_yaml(self._manifest)
 
     def acquire(self) -> Sequence[Target]:
+        if unset := unset_variables(self._manifest, in_values=False):
+            raise InputError(f"the JobSet needs {', '.join(unset)}, not set here; export each, or write in its value")
         self._kubectl = self._kubectl or self._pinned_kubectl()
         try:
             return self._wait_for_pods(Queue(self.reservation, f"JobSet {self._name}"))
@@ -123,13 +135,13 @@ class JobSetLauncher(ChannelLauncher):
     def _create(self, queue: Queue) -> Object:
         if self._uid:
             queue.ended("it was deleted", "find out what deletes it, with `kubectl get events`")
-        for caution in cautions(self._manifest):
+        for caution in self._cautions:
             self.reservation.say(caution)
         self._uid, self._may_hold = "", True
         command = [*self._kubectl, "create", "--filename=-", "--output=json"]
         jobset: Object = json.loads(call(command, "check [jobset] and its pod template", json.dumps(self._manifest)))
         self._uid = jobset["metadata"]["uid"]
-        self.reservation.say(f"submitted JobSet {self._name}")
+        self.reservation.say(f"submitted JobSet {self._name}: {self.reservation.slices} slices of {self._slice}")
         return jobset
 
     def _pods(self, jobset: Object) -> list[Object]:

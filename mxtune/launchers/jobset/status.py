@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mxtune.launchers.allocation import one_line
 from mxtune.launchers.channels.connecting import Target
-from mxtune.launchers.jobset.template import Object
+from mxtune.launchers.jobset.documents import Object
 
 _WORKER = "batch.kubernetes.io/job-completion-index"
 _CANNOT_START = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainer")

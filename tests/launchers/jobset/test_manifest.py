@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.launcher import JobSetLauncher
-from mxtune.launchers.jobset.manifest import cautions, pod_spec
+from mxtune.launchers.jobset.manifest import pod_spec
 from mxtune.launchers.settings import JobSetSettings
 
 GKE = "cloud.google.com"
@@ -54,7 +54,9 @@ def manifest(tmp_path, monkeypatch):
             table["pod_template"] = "pod.yaml"
         settings = JobSetSettings(**{"image": "train:1", "accelerator": "tpu-v6e-slice", "topology": "4x4", **table})
         reservation = Reservation(name="run", slices=3, hosts_per_slice=hosts, folder=tmp_path, deadline=5000)
-        return yaml.safe_load(JobSetLauncher(reservation, settings).describe())
+        text = JobSetLauncher(reservation, settings).describe()
+        build.cautions = [line for line in text.splitlines()[1:] if line.startswith("# ")]
+        return yaml.safe_load(text)
 
     return build
 
@@ -77,9 +79,10 @@ def test_the_minimal_table_follows_gkes_conventions(manifest):
 
 
 def test_a_templates_own_flags_are_not_dropped_in_silence(manifest):
-    assert not list(cautions(manifest()))
-    jobset = manifest("containers: [{env: [{name: LIBTPU_INIT_ARGS, value: --a=1}]}]")
-    assert "belong in [baseline]" in next(cautions(jobset))
+    manifest()
+    assert not manifest.cautions
+    manifest("containers: [{env: [{name: LIBTPU_INIT_ARGS, value: --a=1}]}]")
+    assert "belong in [baseline]" in manifest.cautions[0]
 
 
 def test_the_dry_run_masks_secrets_of_any_length_and_nothing_else(manifest):
@@ -142,7 +145,7 @@ def test_the_users_template_is_kept_but_for_the_command_and_the_old_jobs_identit
     assert main["resources"]["limits"] == {"google.com/tpu": 4, "memory": "1Gi"}
     assert not main.keys() & {"args", "livenessProbe"}
     assert [variable["value"] for variable in main["env"]] == ["[masked]", "1.10", "n", "1e3", "a: b # café"]
-    assert "container proxy keeps the slices" in next(cautions(jobset))
+    assert "container proxy keeps the slices" in manifest.cautions[0]
 
 
 def _under(*keys):
@@ -202,10 +205,9 @@ def test_a_pod_with_its_own_nics_leaves_the_hosts_network(manifest, template):
     ("template", "message"),
     [
         ("{hostNetwork: true, resourceClaims: [{name: nics}]}", r"hostNetwork with a NIC claim \(resourceClaims\)"),
-        (f"metadata: {{annotations: {{{GKE}/gke-tpu-slice-topology: 4x4}}}}", "dynamic slicing is not supported"),
         (f"nodeSelector: {{{GKE}/gke-nodepool: a}}", "would put every slice in one place"),
         (f"nodeSelector: {{{GKE}/gke-tpu-topology: 8x8}}", "8x8, and .jobset. says 4x4"),
-        ("containers: [&a {resources: {limits: {google.com/tpu: 2}}}, *a]", "parallel containers are not supported"),
+        ("containers: [&a {resources: {limits: {google.com/tpu: 4}}}, *a]", "asks for 8 .* has 4 chips"),
         ("containers: [{resources: {limits: {google.com/tpu: 8}}}]", "asks for 8 .* has 4 chips"),
         ("spec: {replicatedJobs: [{}, {}]}", "Pathways"),
         ("kind: Deployment", "a Deployment is not supported"),

@@ -1,0 +1,217 @@
+"""The pod that holds one host: the user's template, with mxtune's process in place of the job's."""
+
+import copy
+import os
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+from mxtune.launchers.allocation import holder_script
+from mxtune.launchers.base import Reservation
+from mxtune.launchers.jobset import identity
+from mxtune.launchers.jobset.documents import Object, fill, fill_all, unfilled
+from mxtune.launchers.jobset.identity import NODE_POOL
+from mxtune.launchers.jobset.template import ACCELERATOR, SLICE_TOPOLOGY, TOPOLOGY, TPU, PodTemplate, resources
+from mxtune.launchers.settings import JobSetSettings
+from mxtune.launchers.tpus import count_chips, find_accelerator
+
+_POLICY = "cloud.google.com/placement-policy-name"
+_PODSET = "kueue.x-k8s.io/podset-"
+_PORTS = (8471, 8080)  # within a slice, and between slices
+_QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?)([A-Za-z]*)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostPod:
+    """The job's container is the first of `pod`'s. With `exclusive`, each slice needs a node pool to itself."""
+
+    pod: Object
+    exclusive: bool
+    cautions: tuple[str, ...]
+
+
+def build_pod(template: PodTemplate, reservation: Reservation, settings: JobSetSettings) -> HostPod:
+    """`ValueError` if the template cannot work."""
+    hosts = reservation.hosts_per_slice
+    pod = _named(template, reservation.name)
+    spec = pod["spec"]
+    image = fill(settings.image, os.environ)
+    main = _take_main_container(spec, image)
+    identity.forget_the_old_job(pod, main)
+    if template.live:
+        identity.forget_the_old_pod(pod, main, template.dynamic)
+    _check_chips(template, settings, hosts)
+    _fill_container(main, image, settings.chips_per_host(hosts), holder_script(reservation.name, settings.idle))
+    spec["containers"] = [main, *spec.get("containers", [])]
+    cautions = _unpin(spec, template, hosts)
+    _select_nodes(pod, template, settings, hosts)
+    if template.dynamic:
+        _carve_each_slice(pod["metadata"]["annotations"], hosts)
+    _choose_privilege(main, settings.privileged, default=not template.is_whole_job)
+    _choose_network(pod, settings.host_network, default=not template.is_whole_job)
+    if settings.priority_class:
+        spec["priorityClassName"] = settings.priority_class
+    spec["restartPolicy"] = "Never"
+    return HostPod(
+        pod=pod if pod["metadata"] else {"spec": spec},
+        exclusive=not template.dynamic and NODE_POOL not in spec["nodeSelector"],
+        cautions=tuple(cautions),
+    )
+
+
+def _named(template: PodTemplate, name: str) -> Object:
+    """A copy of the pod. A variable that stands for the job's name stands for ours."""
+    variables = {variable: name for variable, _ in unfilled(template.metadata.get("name"))}
+    is_whole_name = fill(str(template.metadata.get("name")), variables) == name
+    pod: Object = fill_all(template.pod, variables if is_whole_name else {})
+    return pod
+
+
+def _take_main_container(spec: Object, image: str) -> Object:
+    """Remove the job's container from `spec`, found by the surest sign that any shows; else make a new one."""
+    containers: list[Object] = spec.get("containers", [])
+    if with_tpus := [container for container in containers if TPU in resources(container)]:
+        spec["containers"] = [container for container in containers if TPU not in resources(container)]
+        return {"name": "mxtune"} | _as_one(with_tpus)
+    signs = (
+        lambda container: container.get("name") == "mxtune",
+        lambda container: container.get("image", image) == image,
+        lambda container: not container.keys() & {"command", "args"} and "sidecar" not in container.get("name", ""),
+    )
+    found = next((index for sign in signs for index, container in enumerate(containers) if sign(container)), None)
+    return {"name": "mxtune"} | ({} if found is None else containers.pop(found))
+
+
+def _as_one(containers: list[Object]) -> Object:
+    """The first, with the resources and mounts of all: one process does the work of each."""
+    first, *others = containers
+    if not others:
+        return first
+    merged = copy.deepcopy(first)
+    identity.forget_place_in_slice(merged)
+    for kind in ("limits", "requests"):
+        asked = [container.get("resources", {}).get(kind, {}) for container in containers]
+        names = dict.fromkeys(name for one in asked for name in one)
+        if names:
+            merged["resources"][kind] = {name: _total([one[name] for one in asked if name in one]) for name in names}
+    for other in others:
+        _add_missing(merged, other, "volumeMounts", "mountPath")
+        _add_missing(merged["resources"], other["resources"], "claims", "name")
+    return merged
+
+
+def _add_missing(holder: Object, other: Object, key: str, identifier: str) -> None:
+    for item in other.get(key, []):
+        if all(own.get(identifier) != item.get(identifier) for own in holder.get(key, [])):
+            holder.setdefault(key, []).append(item)
+
+
+def _total(quantities: list[object]) -> object:
+    if len(quantities) == 1:
+        return quantities[0]
+    matches = [_QUANTITY.fullmatch(str(quantity)) for quantity in quantities]
+    parts = [(Decimal(match[1]), match[2]) for match in matches if match]
+    if len(parts) < len(quantities):
+        return quantities[0]
+    if len({unit for _, unit in parts}) > 1:
+        listed = " and ".join(map(str, quantities))
+        raise ValueError(f"its TPU containers become one, and ask for {listed}; write these in one unit")
+    return f"{sum(number for number, _ in parts)}{parts[0][1]}"
+
+
+def _check_chips(template: PodTemplate, settings: JobSetSettings, hosts: int) -> None:
+    asked, chips = template.chips_per_host, settings.chips_per_host(hosts)
+    if asked in (None, chips):
+        return
+    fitting = [count for count in settings.host_counts() if settings.chips_per_host(count) == asked]
+    fix = f"set hosts_per_slice = {fitting[0]} in [cluster]" if fitting else "remove that"
+    raise ValueError(f"it asks for {asked} of {TPU}, and a host of this slice has {chips} chips; {fix}")
+
+
+def _fill_container(container: Object, image: str, chips: int, script: str) -> None:
+    for key in ("args", "livenessProbe", "readinessProbe", "startupProbe"):  # they are about the job's own command
+        container.pop(key, None)
+    container.update(image=image, command=["sh", "-c", script])
+    ports = container.setdefault("ports", [])
+    ports += [{"containerPort": port} for port in _PORTS if all(port != own.get("containerPort") for own in ports)]
+    asked = container.setdefault("resources", {})
+    asked.setdefault("limits", {})[TPU] = chips
+    if TPU in asked.get("requests", {}):
+        asked["requests"][TPU] = chips
+
+
+def _unpin(spec: Object, template: PodTemplate, hosts: int) -> list[str]:
+    """A node pool is one slice, unless each slice is one host. Gives what the user should know."""
+    selector = spec.get("nodeSelector", {})
+    is_job = template.kind in ("Job", "JobSet")
+    if "nodeName" in spec:
+        raise ValueError("nodeName would put every slice in one place; remove it")
+    if NODE_POOL not in selector or (is_job and hosts == 1):
+        return []
+    if not is_job:
+        raise ValueError(f"{NODE_POOL} would put every slice in one place; remove it")
+    return [f"node pool {selector.pop(NODE_POOL)} is one slice, so the sweep takes any pools of that TPU type"]
+
+
+def _select_nodes(pod: Object, template: PodTemplate, settings: JobSetSettings, hosts: int) -> None:
+    """A template that says where it runs is left as it is. Any other gets what xpk would select."""
+    spec = pod["spec"]
+    selector = spec.setdefault("nodeSelector", {})
+    annotations = pod["metadata"].get("annotations", {})
+    if SLICE_TOPOLOGY in annotations:
+        _agree(annotations, SLICE_TOPOLOGY, settings.topology)
+    for label, value in ((ACCELERATOR, settings.accelerator), (TOPOLOGY, settings.topology)):
+        if label == TOPOLOGY and template.dynamic:
+            continue
+        if label in selector or template.selected(label) != value:
+            _agree(selector, label, value)
+    if settings.placement_policy is False:
+        selector.pop(_POLICY, None)
+    elif settings.placement_policy:
+        _agree(selector, _POLICY, settings.placement_policy)
+    elif not template.places_itself and find_accelerator(settings.accelerator).placement_policy and hosts > 1:
+        cores = 2 * count_chips(settings.topology)
+        selector.setdefault(_POLICY, f"{settings.accelerator}-{cores}-{settings.topology}-placement-policy")
+    tolerations = spec.setdefault("tolerations", [])
+    if all(toleration.get("key") != TPU for toleration in tolerations):
+        tolerations.append({"key": TPU, "operator": "Exists"})
+
+
+def _agree(marks: Object, label: str, value: str) -> None:
+    if label not in marks or any(unfilled(marks[label])):
+        marks[label] = value
+    if marks[label] != value:
+        raise ValueError(f"it selects {label}: {marks[label]}, and [jobset] says {value}; make them agree")
+
+
+def _carve_each_slice(annotations: Object, hosts: int) -> None:
+    """A job of one slice asks that all its pods be in one. Several slices ask that of each, as gcluster does."""
+    if f"{_PODSET}required-topology" in annotations and f"{_PODSET}slice-required-topology" not in annotations:
+        annotations[f"{_PODSET}slice-required-topology"] = annotations.pop(f"{_PODSET}required-topology")
+        annotations[f"{_PODSET}slice-size"] = str(hosts)
+
+
+def _choose_privilege(container: Object, chosen: bool | None, default: bool) -> None:
+    security = container.get("securityContext", {})
+    if chosen is not None:
+        security["privileged"] = chosen
+    elif default and security.get("allowPrivilegeEscalation") is not False:  # Kubernetes refuses the two together
+        security.setdefault("privileged", True)
+    if security:
+        container["securityContext"] = security
+
+
+def _choose_network(pod: Object, chosen: bool | None, default: bool) -> None:
+    """What the table chose, else the template, else `default`. A pod that claims NICs has its own network."""
+    spec = pod["spec"]
+    names = (*pod["metadata"].get("annotations", {}), *resources(spec["containers"][0]))
+    claims = [
+        name for name in names if name.startswith(("networking.gke.io/interfaces", "networking.gke.io.networks/"))
+    ]
+    claims += ["resourceClaims"] if spec.get("resourceClaims") else []
+    if chosen is not None:
+        spec["hostNetwork"] = chosen
+    if spec.setdefault("hostNetwork", default and not claims):
+        if claims:
+            raise ValueError(f"hostNetwork with a NIC claim ({claims[0]}) can wedge the node; remove one of the two")
+        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
