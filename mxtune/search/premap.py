@@ -80,7 +80,7 @@ def _note(rule: str, message: str, size: int | None) -> Finding:
 
 def _demand(problem: Problem, history: Sequence[Observation]) -> int:
     devices = max((each.devices_per_host for each in history), default=1)
-    return sharding.premap_demand(problem.cases, problem.slices, devices)
+    return sharding.premap_demand(problem.cases, problem.slices, devices, on_tpu=problem.on_tpu)
 
 
 def _least_need(problem: Problem, history: Sequence[Observation]) -> int:

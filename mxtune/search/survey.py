@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
+from mxtune.flags.table import HOST_REDUCTION
+from mxtune.naming import counted
 from mxtune.search.problem import Problem
 from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Space, distinct_rows, entries
+
+# Most switches do nothing, so they need less than a launch each: 20 launches sort 24 of them in the benchmark.
+LAUNCHES_PER_SWITCH = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +59,60 @@ def survey(problem: Problem) -> SpaceSurvey:
         settings=len(five.pool) * others,
         distinct=(int(signatures.max()) + 1) * others,
     )
+
+
+def advised_launches(problem: Problem) -> int:
+    """The fewest launches that can tell the space's flags apart, the baseline's included.
+
+    A size needs two, to show a slope and a bend. Any other flag, or a pack, needs one for each further value.
+    """
+    space, surveyed = Space(problem), survey(problem)
+    launches = 1.0
+    for columns, values in space.factors:
+        dimension = space.dimensions[columns[0]]
+        others = len(values) - 1
+        if dimension.is_switch:
+            launches += LAUNCHES_PER_SWITCH
+        elif dimension.name not in surveyed.inert:
+            launches += min(others, 2) if dimension.ordered else others
+    return min(math.ceil(launches), surveyed.distinct)
+
+
+def space_notes(problem: Problem) -> list[Finding]:
+    """Why a sweep of this space may find less than its user hopes."""
+    notes = []
+    advised = advised_launches(problem)
+    if problem.launches < advised:
+        message = (
+            f"the budget is too small for this space: {counted(problem.launches, 'launch')} cannot tell its flags"
+            f" apart; raise search.launches to {advised} or more, or vary fewer flags"
+        )
+        notes.append(_note("budget-too-small", "search", message, launches=problem.launches, advised=advised))
+    unseen = _unseen_flags(problem)
+    if unseen:
+        message = (
+            f"compiler flags cannot show in a collective benchmark or on the emulation, which have no model to compile,"
+            f" and this sweep varies {len(unseen)}, such as {unseen[0]};"
+            ' sweep them on your own job, under engine = "command"'
+        )
+        notes.append(_note("flags-cannot-show", "search", message, flags=unseen))
+    for pack in problem.packs:
+        if not pack.changes(problem.baseline):
+            message = "the baseline has all of this pack, so it is not varied; to test it, take it out of the baseline"
+            notes.append(_note("pack-already-on", pack.name, message))
+    return notes
+
+
+def _unseen_flags(problem: Problem) -> list[str]:
+    """Host reduction is the compiler's too, but it changes the collectives themselves, as a TPU's benchmark shows."""
+    if problem.own_job:
+        return []
+    shown = [HOST_REDUCTION] if problem.on_tpu else []
+    return [name for name in entries(problem) if name.startswith("xla_") and name not in shown]
+
+
+def _note(rule: str, where: str, message: str, **evidence: object) -> Finding:
+    return Finding(rule=rule, severity="note", where=where, message=message, evidence=evidence)
 
 
 def _tells_apart(space: Space, name: str, signatures: NDArray[np.intp]) -> bool:

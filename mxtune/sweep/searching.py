@@ -3,6 +3,7 @@
 import contextlib
 
 from mxtune.runs.store import Store
+from mxtune.search.survey import space_notes
 from mxtune.sweep.launching import HeldHosts
 
 
@@ -13,4 +14,5 @@ def search_for_candidate(store: Store, hosts: HeldHosts) -> None:
     with contextlib.closing(Search(store.run.problem(), store.run.path / "study.db", history)) as search:
         while len(store.run.searched) < store.run.sweep.search.launches and (changes := search.propose()) is not None:
             search.observe(hosts.launch("search", changes).observation())
-        store.update(candidate=search.candidate(), search_findings=tuple(search.notes()))
+        notes = (*space_notes(store.run.problem()), *search.notes())
+        store.update(candidate=search.candidate(), search_findings=notes)

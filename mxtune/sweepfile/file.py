@@ -16,6 +16,7 @@ from mxtune.launchers.base import LauncherKind
 from mxtune.launchers.kinds import LAUNCHERS
 from mxtune.launchers.settings import SliceSettings
 from mxtune.launchers.tpus import find_accelerator
+from mxtune.masking import mask_text
 from mxtune.results import MeasuredOn
 from mxtune.search.problem import Entry, Pack, Problem
 from mxtune.sweepfile import syntax
@@ -126,6 +127,8 @@ class SweepFile:
         """The tables in use, with every default, size and name spelt out, but no variable's value."""
         used = {"version", "cluster", "search", "timeouts", *self.engine.tables, self.launcher.name}
         tables = self.tables.model_dump(mode="json", include=used, exclude_none=True)
+        if "setup" in tables["cluster"]:
+            tables["cluster"]["setup"] = mask_text(tables["cluster"]["setup"])
         tables["baseline"] = {"flags": str(self.baseline_flags)}
         tables["case"] = [{key: value for key, value in vars(case).items() if value} for case in self.cases]
         if self.space is not None:
@@ -137,7 +140,7 @@ class SweepFile:
         return tables
 
 
-def load_sweep(path: Path, engine: str | None = None) -> SweepFile:
+def load_sweep(path: Path, engine: str | None = None, needs_cases: bool = True) -> SweepFile:
     """Read a sweep file, with `engine` in place of its own if given. Any fault is an `InputError`."""
     engine = None if engine is None else check_engine(engine)
     text = read_text(path)
@@ -145,13 +148,13 @@ def load_sweep(path: Path, engine: str | None = None) -> SweepFile:
         tables = syntax.tidy_keys(document_model(), syntax.parse_toml(text))
         if engine is not None and isinstance(tables.get("cluster"), dict):
             tables["cluster"]["engine"] = engine
-        return sweep_from_tables(tables, path.absolute().parent)
+        return sweep_from_tables(tables, path.absolute().parent, needs_cases)
     except (ValueError, InputError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {mask_text(str(error))}") from None
 
 
-def sweep_from_tables(tables: Mapping[str, Any], folder: Path) -> SweepFile:
-    """Raises `ValueError` or `InputError`, naming the key."""
+def sweep_from_tables(tables: Mapping[str, Any], folder: Path, needs_cases: bool = True) -> SweepFile:
+    """Raises `ValueError` or `InputError`, naming the key. Without `needs_cases`, a file may list no case."""
     version = str(tables.get("version", VERSION))
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(f"version: {version} is newer than this mxtune reads; upgrade mxtune, or write version = 1")
@@ -169,7 +172,8 @@ def sweep_from_tables(tables: Mapping[str, Any], folder: Path) -> SweepFile:
     if document.space == {} and not document.pack:
         raise ValueError("space: the table is empty; list the flags to vary, or remove it to vary the usual ones")
     space = None if document.space is None else read_space(document.space)
-    return replace(sweep, cases=_cases(sweep), space=space, packs=read_packs(document.pack, space or ()))
+    cases = _cases(sweep) if needs_cases or document.case else ()
+    return replace(sweep, cases=cases, space=space, packs=read_packs(document.pack, space or ()))
 
 
 def _with_host_count(sweep: SweepFile) -> SweepFile:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mxtune.flags.checks import check_flag
 from mxtune.flags.flagset import FlagSet, FlagValue
+from mxtune.flags.known import belongs_to_libtpu, known_kinds
 from mxtune.flags.table import FLAGS, PREMAP
 from mxtune.search.problem import Auto, Choices, Entry, Range
 from mxtune.units import parse_size
@@ -18,6 +19,11 @@ def read_space(table: Mapping[str, Any]) -> dict[str, Entry]:
         try:
             if name in space:
                 raise ValueError("the flag is there twice; keep one")
+            if key.isupper() and name not in known_kinds() and not belongs_to_libtpu(name):
+                raise ValueError(
+                    "that is a variable's name, and [space] varies libtpu's flags alone;"
+                    f" set it under [env], or test it with `mxtune compare --env {key.strip()}=VALUE`"
+                )
             if f"megascale_{name}" in FLAGS:
                 raise ValueError(f"unknown flag; did you mean 'megascale_{name}'?")
             space[name] = _entry(name, entry)
