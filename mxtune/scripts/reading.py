@@ -104,6 +104,16 @@ class Invocation:
         )
 
 
+@dataclass(frozen=True)
+class Handover:
+    """A command that hands a job to a cluster: xpk or gcluster with the job's `script`, or one given a `manifest`."""
+
+    argv: list[Text]
+    environment: Environment = field(default_factory=dict)
+    script: Text = Text()
+    manifest: Text = Text()
+
+
 def resembles_the_variable(name: str) -> bool:
     """A slip for the variable's name. One that ends with it is some tool's way to pass the flags on."""
     if name.endswith(VARIABLE) or "TPU" not in name.upper():
@@ -131,6 +141,8 @@ class Reading:
     forks: dict[int, int] = field(default_factory=dict)  # the count of arms, by origin
     decisive: list[int] = field(default_factory=list)  # forks that matter, though they may leave no hole in the flags
     reasons: dict[int, str] = field(default_factory=dict)  # for each hole, by origin
+    outside_names: dict[int, str] = field(default_factory=dict)  # for the holes that are variables, by origin
+    handovers: list[Handover] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     names_read: set[str] = field(default_factory=set)
     defaults: list[tuple[str, Text]] = field(default_factory=list)  # used since a variable from outside may be unset
@@ -154,6 +166,7 @@ class Reading:
         """The value of a variable that the file does not set. Flags that come from outside are not the file's."""
         if name == VARIABLE:
             return Text()
+        self.outside_names[origin] = name
         return self.hole(origin, f"${name} comes from outside this file")
 
     def fork(self, origin: int, arms: int) -> Text:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from mxtune.flags.emit import PATHWAYS_PROXY, PATHWAYS_WORKER, pathways_option
 from mxtune.flags.table import VARIABLE
 from mxtune.scripts.envfile import read_variables
-from mxtune.scripts.reading import Certainty, Environment, Invocation, Reading, libtpu_flags_in
+from mxtune.scripts.reading import Certainty, Environment, Handover, Invocation, Reading, libtpu_flags_in
 from mxtune.scripts.shell.scope import APPEND, QUOTE_ALL
 from mxtune.scripts.text import Text, concat
 
@@ -22,6 +22,7 @@ _STARTS_JOB = re.compile(
     r"xpk(\.py)? .*workload create|gcluster .*submit|sky .*(launch|exec)|ray job submit"
     r"|(docker|podman|nerdctl) (container )?run "
 )
+_SUBMITS = re.compile(r"xpk(\.py)? workload create|gcluster .*job submit")
 _WRAPPER = re.compile(r"env|sudo|ssh|srun|sbatch|salloc")
 _CHORE = re.compile(  # never the job
     r"echo|printf|cat|tee|mkdir|cp|mv|rm|ln|ls|touch|chmod|sleep|date|pip3?|apt(-get)?|git|gsutil|curl|wget|tar|grep|sed"
@@ -40,11 +41,19 @@ _COMMAND_OPTIONS = ("--command", "--COMMAND", "--cmd", "--wrap")
 _RunScript = Callable[[Text, Environment, str], list[Invocation]]
 
 
+def is_python(program: str) -> bool:
+    return bool(_PYTHON.fullmatch(program))
+
+
+def is_chore(program: str) -> bool:
+    return bool(_CHORE.fullmatch(program))
+
+
 def _program(word: Text) -> str:
     return word.chars.rpartition("/")[2]
 
 
-def _values(argv: list[Text], *names: str) -> list[Text]:
+def option_values(argv: list[Text], *names: str) -> list[Text]:
     """The values of an option, written either as ``--name value`` or as ``--name=value``."""
     values = []
     for word, following in zip(argv, [*argv[1:], None], strict=True):
@@ -76,6 +85,8 @@ class Launchers:
         """The jobs that a command starts."""
         self.reading.spend(len(argv))
         name, origin = _program(argv[0]), argv[0].at()
+        if stdin and re.search(r"(?m)^kind: *JobSet", stdin.chars):
+            self.reading.handovers.append(Handover(argv, manifest=stdin))
         if argv[0].chars == VARIABLE or (argv[0].chars.lstrip().startswith("--") and libtpu_flags_in(argv[0])):
             self.reading.lost(origin, f"the shell takes {argv[0].chars[:80]!r} for a command; {QUOTE_ALL}")
         elif name in ("env", "sudo"):
@@ -96,7 +107,7 @@ class Launchers:
         if _program(argv[0]) == "sudo":
             options = _SUDO_OPTIONS.match(" ".join(word.chars for word in rest) + " ")
             if not (options and re.search(r"(?<!\S)(-[a-zA-Z]*E[a-zA-Z]*|--preserve-env) ", options[0])):
-                kept = [name for names in _values(rest, "--preserve-env") for name in names.chars.split(",")]
+                kept = [name for names in option_values(rest, "--preserve-env") for name in names.chars.split(",")]
                 variables, barrier = {name: environment[name] for name in kept if name in environment}, "sudo"
         while rest and (re.match(r"-$|-\w|--(?:$|unset|ignore|preserve|user|chdir)|\w+=", rest[0].chars)):
             word, rest = rest[0], rest[1:]
@@ -155,18 +166,18 @@ class Launchers:
     def _given(self, options: list[Text], caller: Environment, start: Environment) -> dict[str, Text]:
         """The environment after a launcher's own options."""
         variables = dict(start)
-        for option in _values(options, "--export"):
+        for option in option_values(options, "--export"):
             variables = self.slurm_export(option, caller)
-        for document in _values(options, "--runtime-env-json"):
+        for document in option_values(options, "--runtime-env-json"):
             for job in self.reading.read_embedded(self.reading, document):
                 variables |= job.environment
-        for name in _values(options, "--env-file"):
+        for name in option_values(options, "--env-file"):
             if (text := self.reading.files.include(name)) is not None:
                 variables |= read_variables(self.reading, text, caller)
             else:
                 variables.setdefault(VARIABLE, self.reading.hole(name.at(), "the env file cannot be read here"))
         variables |= {
-            name.chars: caller[name.chars] for name in _values(options, *_ENV_OPTIONS) if name.chars in caller
+            name.chars: caller[name.chars] for name in option_values(options, *_ENV_OPTIONS) if name.chars in caller
         }
         for before, word, after in zip(options, options[1:], [*options[2:], Text()], strict=False):
             setting = _SETTING.match(word.chars)
@@ -180,7 +191,7 @@ class Launchers:
 
     def _script(self, name: str, options: list[Text]) -> Text | None:
         """The shell command that a launcher is given: by a known option, or as any argument that sets the flags."""
-        if named := _values(options, *_COMMAND_OPTIONS, *["-e"] * (name == "gcluster")):
+        if named := option_values(options, *_COMMAND_OPTIONS, *["-e"] * (name == "gcluster")):
             return named[-1]
         for word in options[1:]:
             if (match := _SCRIPT.fullmatch(word.chars)) and not re.match(
@@ -192,15 +203,15 @@ class Launchers:
     def _program_itself(self, argv: list[Text], variables: Environment, given: bool, barrier: str) -> Invocation:
         """`given` is whether its own options set the flags."""
         name = _program(argv[0])
-        is_python = _PYTHON.fullmatch(name) and not _PYTHON_CHORE.match(" ".join(word.chars for word in argv[1:3]))
+        runs_python = _PYTHON.fullmatch(name) and not _PYTHON_CHORE.match(" ".join(word.chars for word in argv[1:3]))
         for before, word in itertools.pairwise(argv):
             if word.chars.startswith(f"{VARIABLE}=") and not (_REMOTE.fullmatch(name) or before.chars.startswith("-")):
                 self.reading.unresolved(word.at(), f"{VARIABLE} is an argument here, which {name} may not export")
-            elif is_python and word.chars.startswith("--megascale_"):
+            elif runs_python and word.chars.startswith("--megascale_"):
                 message = f"libtpu does not read a program's arguments; put {word.chars[:80]} in {VARIABLE}"
                 self.reading.report("wrong-variable", "note", word.at(), message)
         bare_script = barrier and VARIABLE not in variables and any(word.chars.endswith(".sh") for word in argv[:2])
-        sure = given or bare_script or (is_python and not _REMOTE.fullmatch(name))
+        sure = given or bare_script or (runs_python and not _REMOTE.fullmatch(name))
         return Invocation(argv[0].at(), variables, Certainty.SURE if sure else Certainty.MAYBE, barrier)
 
     def _other(self, argv: list[Text], caller: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
@@ -210,11 +221,14 @@ class Launchers:
             inner = len(argv)
         options, inherited = argv[:inner], {} if _REMOTE.fullmatch(name) else caller
         variables = self._given(options, caller, inherited)
-        if _REMOTE.fullmatch(name) or _values(options, "--export"):
+        if _REMOTE.fullmatch(name) or option_values(options, "--export"):
             barrier = name
         if name.startswith("xpk") and (flags := variables.get(VARIABLE)):
             variables[VARIABLE] = self._through_xpk(flags)
-        if (script := self._script(name, options)) is not None:
+        script = self._script(name, options)
+        if _SUBMITS.match(" ".join(map(_program, argv))):
+            self.reading.handovers.append(Handover(argv, variables, script or Text()))
+        if script is not None:
             jobs = self.run_script(script, variables, barrier)
         elif argv[inner:]:
             jobs = self.start(argv[inner:], variables, stdin, barrier)
@@ -241,10 +255,10 @@ class Launchers:
                 fix = "'mxtune emit --format pathways' writes the options that reach the workers and the proxy"
                 self.reading.lost(client.flags.at(), f"under Pathways {VARIABLE} reaches only the client; {fix}")
         for option in (PATHWAYS_WORKER, PATHWAYS_PROXY):
-            for flag in libtpu_flags_in(concat(_values(argv, option), " ")):
+            for flag in libtpu_flags_in(concat(option_values(argv, option), " ")):
                 name = flag.chars[2:].partition("=")[0]
                 if name.startswith(("megascale_", "xla_")) and (right := pathways_option(name)) != option:
                     message = f"under Pathways --{name} may not act where it stands; move it to {right}"
                     self.reading.report("flag-ignored", "note", flag.at(), message)
-        given = _values(argv, PATHWAYS_WORKER, PATHWAYS_PROXY)
+        given = option_values(argv, PATHWAYS_WORKER, PATHWAYS_PROXY)
         return [Invocation(argv[0].at(), {VARIABLE: concat(given, " ")} if given else {})]
