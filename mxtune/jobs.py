@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from mxtune.errors import InputError
+
 # Each host replaces these in a process's arguments and environment. No user's text can hold a NUL.
 PYTHON = "\0python\0"
 SCRATCH = "\0scratch\0"
 
 PRIVATE_ADDRESS = "192.0.2.1"  # reserved for documentation; it exists only inside a private network
+
+Sign = Literal["joined", "failed", "finished"]  # what a job's output can show of the whole job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +47,10 @@ class PrivateNetwork:
     bits_per_second: int | None = None
 
 
+class NoPrivateNetworkError(InputError):
+    """This machine does not give this user the `PrivateNetwork` that a job asks for."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """One fresh process on some or all hosts.
@@ -53,7 +61,12 @@ class Job:
     `joined_marker`, and `start_timeout` until then; without a marker, a process has joined once it has started.
     With `coordinated`, the launcher supplies the ``MEGASCALE_*`` and JAX coordination variables that a host lacks, and
     one failed process stops the others. So does one that prints `stop_marker`. Of very long output, only the start,
-    the end and the lines that match a pattern in `keep` are stored.
+    the end and the lines that match a pattern in `keep` are stored. Without `uses_ports`, the processes open none, so
+    they need no free port, and on this machine no network of their own.
+
+    A job that prints no marker of ours has a `watch` instead, which is shown each piece of output. The job has joined
+    when it says so, and is stopped when it says that the job has failed or finished. After a failure, the other
+    processes get `grace` seconds for their last words.
     """
 
     processes: tuple[Process, ...]
@@ -67,6 +80,9 @@ class Job:
     keep: tuple[str, ...] = ()
     coordinated: bool = True
     private_network: PrivateNetwork | None = None
+    uses_ports: bool = True
+    watch: Callable[[Host, bytes], Sign | None] | None = None
+    grace: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
