@@ -10,6 +10,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import PYTHON, Cluster
 from mxtune.results import Failure, MeasuredOn, Measurement, Runtime
 from mxtune.tables import Table
+from mxtune.worker.links import Swap
 from mxtune.workload import Case
 
 Settings = TypeVar("Settings", bound=Table)
@@ -53,6 +54,13 @@ class Request:
     folder: Path
     profile: bool = True
     swap_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkMeasurement(Measurement):
+    """A launch that timed the links too."""
+
+    swaps: tuple[Swap, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mxtune.engines.base import Request, Setup
+from mxtune.engines.base import LinkMeasurement, Request, Setup
 from mxtune.engines.bundle import WORKER, WORKER_FILE, read_answer, worker_archive
 from mxtune.engines.failures import PIECE_TOO_LARGE, classify, host_failure
 from mxtune.engines.settings import BenchmarkSettings
@@ -13,6 +13,7 @@ from mxtune.jobs import Cluster, Host, Job, PrivateNetwork, Process
 from mxtune.results import Failure, Measurement, Timing
 from mxtune.units import format_size
 from mxtune.worker import status
+from mxtune.worker.links import Swap
 from mxtune.worker.spec import TILE_BYTES, Pace, Spec, Task
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 
@@ -45,6 +46,12 @@ CPU_PACE = Pace(
     profile_steps=3,
     profile_seconds=1.5,
 )
+
+
+class NoRoomError(InputError):
+    def __init__(self, case: str, need: int, memory: int) -> None:
+        self.cause = f"case {case} needs {format_size(need)} on each device, which has {format_size(memory)}"
+        super().__init__(f"{self.cause}; lower its bytes or its in_flight")
 
 
 def make_task(case: Case, slices: int, platform: str) -> Task:
@@ -99,10 +106,7 @@ class Benchmark:
         """`memory` is what one device may use."""
         for task in self.tasks:
             if (need := task.footprint(self.setup.slices)) > memory:
-                raise InputError(
-                    f"case {task.name} needs {format_size(need)} on each device, which has {format_size(memory)}; "
-                    "lower its bytes or its in_flight"
-                )
+                raise NoRoomError(task.name, need, memory)
 
     def spec(self, hosts: Sequence[Host], request: Request) -> Spec:
         first_workers_first = sorted(hosts, key=lambda host: (host.worker_id, host.slice_id))
@@ -158,7 +162,11 @@ class Benchmark:
                 settled=hosts[0]["settled"],
                 bytes=task.input_bytes if task.input_bytes != case.bytes else None,
             )
-        return Measurement(timings=timings, devices_per_host=next(iter(answers.values()))["devices"])
+        devices = next(iter(answers.values()))["devices"]
+        swaps = tuple(Swap(**swap) for answer in answers.values() for swap in answer.get("swaps", ()))
+        if swaps:
+            return LinkMeasurement(timings=timings, devices_per_host=devices, swaps=swaps)
+        return Measurement(timings=timings, devices_per_host=devices)
 
 
 def run_worker(cluster: Cluster, job: Job, libtpu: str | None) -> Answers | Failure:

@@ -55,20 +55,17 @@ class JaxProgram:
 
 
 class JaxBackend:
-    def __init__(self, spec: Spec, rank: int, progress: Stages) -> None:
-        _configure(spec)
-        progress.reach(CONNECTING, "waiting for the other hosts")
-        _connect(spec, rank)
-        progress.reach(MET, "starting the runtime")
-        self._mesh = jax_programs.make_mesh(jax.devices(spec.platform), spec.slices, spec.hosts_per_slice)
+    """For a process that is connected to the others."""
+
+    def __init__(self, platform: str, slices: int, hosts_per_slice: int, rank: int) -> None:
+        self._mesh = jax_programs.make_mesh(jax.devices(platform), slices, hosts_per_slice)
         self._highest = jax_programs.highest_program(self._mesh)
         self._gather = jax_programs.gather_program(self._mesh)
         self._rank = rank
-        local = jax.local_devices(backend=spec.platform)
+        self._swap_buffers: dict[int, Any] = {}
+        local = jax.local_devices(backend=platform)
         self.devices = len(local)
-        self.hardware = (
-            machine.cpu_description() if spec.platform == "cpu" else f"{len(local)} x {local[0].device_kind}"
-        )
+        self.hardware = machine.cpu_description() if platform == "cpu" else f"{len(local)} x {local[0].device_kind}"
         self.memory = (local[0].memory_stats() or {}).get("bytes_limit") or machine.memory() // self._mesh.size
 
     def program(self, task: Task) -> JaxProgram:
@@ -83,7 +80,9 @@ class JaxBackend:
 
     def swap(self, size: int, pairs: Sequence[tuple[int, int]]) -> Callable[[], None]:
         devices = [pair for a, b in pairs for pair in zip(self._places[a], self._places[b], strict=True)]
-        buffer = jax_programs.buffer_program(size, self._mesh)()
+        if size not in self._swap_buffers:
+            self._swap_buffers[size] = jax_programs.buffer_program(size, self._mesh)()
+        buffer = self._swap_buffers[size]
         program = jax_programs.swap_program(devices, self._mesh)
 
         def run() -> None:
@@ -124,9 +123,17 @@ class JaxBackend:
         jax.distributed.shutdown()
 
 
-def _configure(spec: Spec) -> None:
+def join(spec: Spec, rank: int, progress: Stages) -> JaxBackend:
+    configure(spec.platform, spec.cpu_devices)
+    progress.reach(CONNECTING, "waiting for the other hosts")
+    _connect(spec, rank)
+    progress.reach(MET, "starting the runtime")
+    return JaxBackend(spec.platform, spec.slices, spec.hosts_per_slice, rank)
+
+
+def configure(platform: str | None, cpu_devices: int) -> None:
+    """Without a `platform`, JAX chooses."""
     wanted: dict[str, object] = {
-        "jax_platforms": "cpu" if spec.platform == "cpu" else "tpu,cpu",
         "jax_enable_preemption_service": False,  # it would swallow SIGTERM
         "jax_enable_compilation_cache": False,  # every launch's first call is then alike
         "jax_enable_x64": False,
@@ -134,8 +141,10 @@ def _configure(spec: Spec) -> None:
         # differ, even in that, wait for each other for ever under jax 0.12.
         "jax_hlo_source_file_canonicalization_regex": ".*/",
     }
-    if spec.platform == "cpu":
-        wanted |= {"jax_num_cpu_devices": spec.cpu_devices, "jax_cpu_collectives_implementation": "gloo"}
+    if platform:
+        wanted["jax_platforms"] = "cpu" if platform == "cpu" else "tpu,cpu"
+    if platform != "tpu":
+        wanted |= {"jax_num_cpu_devices": cpu_devices, "jax_cpu_collectives_implementation": "gloo"}
     for name, value in wanted.items():
         if name in jax.config.values:
             jax.config.update(name, value)
@@ -151,10 +160,10 @@ def _connect(spec: Spec, rank: int) -> None:
         initialization_timeout=min(_LONGEST_WAIT, math.ceil(spec.start_timeout) + 60),  # the driver's comes first
     )
     if spec.platform == "cpu":
-        _pin_gloo(address)
+        pin_gloo(address)
 
 
-def _pin_gloo(coordinator: str) -> None:
+def pin_gloo(coordinator: str) -> None:
     """Make gloo listen on the address that leads to the coordinator.
 
     Left alone it takes that of the machine's name, which may face outside or reach no peer. jax has no option for it.

@@ -44,10 +44,10 @@ def make_mesh(devices: Sequence[Any], slices: int, hosts_per_slice: int) -> Mesh
         )
     if len(sizes := sorted({len(row) for row in rows.values()})) > 1:
         raise WorkerError("not-multislice", f"slices have from {sizes[0]} to {sizes[-1]} devices; use equal slices")
-    return Mesh(np.array([sorted(rows[row], key=_place) for row in sorted(rows)]), (DCN, ICI))
+    return Mesh(np.array([sorted(rows[row], key=place_in_slice) for row in sorted(rows)]), (DCN, ICI))
 
 
-def _place(device: Any) -> tuple[int, ...]:
+def place_in_slice(device: Any) -> tuple[int, ...]:
     return *getattr(device, "coords", ()), getattr(device, "core_on_chip", 0), device.process_index, device.id
 
 

@@ -51,6 +51,9 @@ def _launch(spec: Spec, rank: int, measure: bool) -> None:
     if measure:
         loop = TimingLoop(spec, backend, progress)
         answer["cases"] = loop.time_cases()
+        swaps = loop.time_links()
+        if swaps and rank == 0:
+            answer["swaps"] = swaps
         if spec.profiled:
             file = _output(spec.profile_file(host)) if host in spec.profiled else None
             answer["profile"] = loop.profile_steps(file)
@@ -64,9 +67,9 @@ def _join(spec: Spec, rank: int, progress: Stages) -> Backend:
         from mxtune.worker.emulation.backend import EmulatedBackend
 
         return EmulatedBackend(spec, rank, progress)  # type: ignore[return-value, unused-ignore]
-    from mxtune.worker.jax_backend import JaxBackend
+    from mxtune.worker import jax_backend
 
-    return JaxBackend(spec, rank, progress)
+    return jax_backend.join(spec, rank, progress)
 
 
 def _answer(host: str, answer: dict[str, Any]) -> None:

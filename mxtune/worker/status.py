@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+from typing import Protocol
 
 JOINED = "mxtune-worker: joined"
 PROGRESS_LINE = re.compile(r"mxtune-worker: at (\d+): (.*)")
@@ -24,6 +25,14 @@ class WorkerError(Exception):
 def say(text: str) -> None:
     """One write, so that libtpu's own lines cannot cut into it."""
     os.write(1, f"mxtune-worker: {text}\n".encode(errors="backslashreplace"))
+
+
+class Steps(Protocol):
+    """Where a timing loop reports that it has begun something, or come past a wait for other hosts."""
+
+    def begin(self, doing: str) -> None: ...
+
+    def tick(self) -> None: ...
 
 
 class Stages:

@@ -3,12 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mxtune.worker import links
 from mxtune.worker.backend import Backend, Program
 from mxtune.worker.spec import Pace, Spec, Task
-from mxtune.worker.status import Stages, WorkerError
+from mxtune.worker.status import Steps, WorkerError
+from mxtune.worker.swap_timing import SwapTimer
 
 MOST_GROUPS_PER_SAMPLE = 10
 MOST_PROFILED_CALLS = 2000  # in one step
@@ -23,12 +26,11 @@ def has_settled(history: Sequence[float], pace: Pace) -> bool:
 
 class TimingLoop:
     def __init__(
-        self, spec: Spec, backend: Backend, progress: Stages, clock: Callable[[], float] = time.perf_counter
+        self, spec: Spec, backend: Backend, progress: Steps, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._spec, self._pace, self._backend, self._progress, self._clock = spec, spec.pace, backend, progress, clock
-        self._tasks = sorted(
-            spec.tasks, key=lambda task: task.collective.one_to_one
-        )  # a permute can slow what follows it
+        # A permute can slow what follows it.
+        self._tasks = sorted(spec.tasks, key=lambda task: task.collective.one_to_one)
         self._programs = {task: backend.program(task) for task in self._tasks}
         self._call_seconds: dict[Task, float] = {}
         # Where the cases do not fit in memory together, each is unloaded after its turn.
@@ -37,6 +39,14 @@ class TimingLoop:
     def time_cases(self) -> dict[str, dict[str, Any]]:
         """This host's own times, in seconds per call, by case."""
         return {task.name: self._time_case(task) for task in self._tasks}
+
+    def time_links(self) -> list[dict[str, Any]]:
+        """The swaps of all hosts, the same on each; none unless the spec asks for them."""
+        spec = self._spec
+        if not spec.swap_bytes:
+            return []
+        timer = SwapTimer(spec.swap_bytes, self._backend, self._progress, self._clock)
+        return [asdict(swap) for swap in links.time_links(spec.slices, spec.hosts_per_slice, timer)]
 
     def profile_steps(self, file: Path | None) -> dict[str, Any]:
         """Run a few more steps under the profiler: whole ones, or else one group of each case."""
