@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from mxtune.errors import InputError
 from mxtune.findings import Finding, Severity
 from mxtune.flags.checks import check_values, name_fault, value_fault
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.known import FAMILIES, NAME, known_kinds
+from mxtune.flags.known import FAMILIES, NAME, is_a_variable, known_kinds
 from mxtune.flags.table import SHARD_SIZE, THRESHOLD, VARIABLE
 from mxtune.flags.values import BLANKS, KINDS
 
@@ -19,7 +19,7 @@ HOLE = "\ue000"  # stands for text that cannot be worked out without running som
 FATAL_RULES = ("flag-unknown", "flag-illegal-value")
 
 _QUOTES = "\"'\u201c\u201d\u2018\u2019`"
-_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
 GLUED = re.compile(rf"(?<!-)--(?:no)?(?:{'|'.join(FAMILIES)})\w+")
 _DECORATED = re.compile(rf"[{_QUOTES}]+(true|false|-?\d+)[{_QUOTES}]*|(true|false)[{_QUOTES},;\\]+", re.I)
 _UNIT = re.compile(r"[kmgt]i?b?", re.I)
@@ -49,9 +49,20 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= 120 else text[:117] + "...")
 
 
+def _sets_a_variable(text: str) -> bool:
+    """A word such as ``TPU_MEGACORE=MEGACORE_DENSE``, which hides no flag."""
+    name, equals, value = text.partition("=")
+    return bool(equals) and is_a_variable(name) and name != VARIABLE and "--" not in value
+
+
+def is_stray_variable(finding: Finding) -> bool:
+    """The job runs with such a word, and gets every flag."""
+    return finding.rule == "flag-ignored" and _sets_a_variable(finding.evidence.get("text", ""))
+
+
 def _why_ignored(text: str) -> str:
     first = text[0]
-    if first in _DASHES:
+    if first in DASHES:
         return "it starts with a typographic dash; type two hyphens"
     if first in _QUOTES:
         return "the quote reaches libtpu as part of the text; take the quotes out"
@@ -67,6 +78,8 @@ def _why_ignored(text: str) -> str:
         return "the variable's name is inside its own value; take it out"
     if "--" in text:
         return "there is text before the dashes; put a space there, or take it out"
+    if _sets_a_variable(text):
+        return "it is a variable, not a flag; if the job needs it, set it in the environment, else take it out"
     if "=" in text or text.startswith(FAMILIES):
         return "it has no dashes; write --name=value"
     return "it is not a flag; take it out, or join it to its flag with = and no spaces"
@@ -250,17 +263,23 @@ def parse_flags(text: str, where: str = "") -> ParsedFlags:
     return parse_located(text, lambda _: where)
 
 
-def refuse_faults(findings: tuple[Finding, ...]) -> None:
+def refuse_faults(findings: Iterable[Finding]) -> None:
     """Raise the first fault that would lose a flag or stop libtpu. Of duplicates the last wins, as in libtpu."""
     for finding in findings:
         if finding.severity == "problem" and finding.rule != "flag-conflict":
             raise InputError(f"{finding.where}: {finding.message}" if finding.where else finding.message)
 
 
-def read_flags(text: str, where: str) -> FlagSet:
-    """Flags that mxtune will write out again, so any blank may separate them. `InputError` for a fault."""
+def parse_typed(text: str, where: str) -> ParsedFlags:
+    """Flags that mxtune will write out again, so any blank may separate them."""
     if unfit := re.search(f"[\0{HOLE}]", text):
         raise InputError(f"{where}: the flags hold the character U+{ord(unfit[0]):04X}; take it out")
-    parsed = parse_flags(" ".join(re.sub(r"\\\r?\n", " ", text).split()), where)
+    words = re.sub(r"\\\r?\n", " ", text).split()
+    return parse_flags(" ".join(words), where)
+
+
+def read_flags(text: str, where: str) -> FlagSet:
+    """The flags of `parse_typed`, or an `InputError` for a fault."""
+    parsed = parse_typed(text, where)
     refuse_faults(parsed.findings)
     return parsed.readable

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.parse import ParsedFlags, parse_located
+from mxtune.flags.known import belongs_to_libtpu
+from mxtune.flags.parse import DASHES, ParsedFlags, parse_located, shown
 from mxtune.flags.table import VARIABLE
 from mxtune.scripts.kinds import READERS, FileKind, read_embedded
-from mxtune.scripts.reading import XLA_FLAGS, Files, Invocation, Reading, libtpu_flags_in, resembles_the_variable
+from mxtune.scripts.reading import XLA_FLAGS, Certainty, Files, Invocation, Reading, resembles_the_variable
 from mxtune.scripts.text import Text, TooMuchWork
 
 _MOST_PATHS = 24
@@ -30,7 +31,10 @@ class Delivery:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """`flags` is None where libtpu would not start. `assumed_unset` names the variables whose defaults are in them."""
+    """`flags` is None where libtpu would not start. `assumed_unset` names the variables whose defaults are in them.
+
+    `started_at` is where the file starts a program, if it does.
+    """
 
     files: Files
     flags: FlagSet | None
@@ -38,6 +42,7 @@ class Outcome:
     findings: tuple[Finding, ...]
     assumed_unset: tuple[str, ...] = ()
     replaced_at: int | None = None
+    started_at: int | None = None
 
     @property
     def resolved(self) -> bool:
@@ -79,9 +84,24 @@ def _paths(files: Files, kind: FileKind) -> list[tuple[Reading, list[Invocation]
     return paths
 
 
+def _meant_for_libtpu(value: Text) -> list[Text]:
+    """The words that name one of libtpu's flags, whatever dashes they were typed with."""
+    words = value.find_all(rf"(?<![\w/.=-])[{DASHES}-]*\w+\S*")
+    return [word for word in words if belongs_to_libtpu(word.chars.lstrip(DASHES + "-").partition("=")[0])]
+
+
+def _typographic_dashes(reading: Reading, job: Invocation) -> None:
+    """In XLA's variable. The parser finds those in libtpu's."""
+    for word in job.environment.get(XLA_FLAGS, Text()).find_all(rf"(?<!\S)-?[{DASHES}]\S+"):
+        reading.lost(
+            word.at(), f"{shown(word.chars)} starts with a typographic dash, so it is no flag; type two hyphens"
+        )
+
+
 def _wrong_variables(reading: Reading, job: Invocation) -> None:
     for name, value in job.environment.items():
-        if name == VARIABLE or not (flags := libtpu_flags_in(value)):
+        flags = _meant_for_libtpu(value)
+        if name == VARIABLE or not flags:
             continue
         if name == XLA_FLAGS:
             listed = flags[0].chars.partition("=")[0] + (f" and {len(flags) - 1} more" if flags[1:] else "")
@@ -107,6 +127,7 @@ def _deliver(reading: Reading, text: Text, trusted: bool) -> Delivery:
 def _check_path(reading: Reading, jobs: list[Invocation], trusted: bool) -> list[Delivery]:
     for job in jobs:
         _wrong_variables(reading, job)
+        _typographic_dashes(reading, job)
     given = [job for job in jobs if job.flags is not None]
     texts = {(job.flags.chars, job.flags.at()): job.flags for job in given if job.flags is not None}
     deliveries = [_deliver(reading, text, trusted) for text in texts.values()]
@@ -156,6 +177,7 @@ def follow(path: Path, content: str, kind: FileKind, *, trusted: bool = False) -
     used = {origin for delivery in deliveries for origin in delivery.text.origins}
     assumed = {name for reading in readings for name, default in reading.defaults if used.intersection(default.origins)}
     findings = _unique(finding for reading in readings for finding in reading.findings)
+    started = [job.origin for _, jobs in paths for job in jobs if job.certainty is not Certainty.END]
     return Outcome(
         files=files,
         flags=flags,
@@ -163,4 +185,5 @@ def follow(path: Path, content: str, kind: FileKind, *, trusted: bool = False) -
         findings=findings,
         assumed_unset=tuple(sorted(assumed)),
         replaced_at=readings[0].replaced_at,
+        started_at=started[-1] if started else None,
     )

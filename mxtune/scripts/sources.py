@@ -12,7 +12,8 @@ from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.ask import Answer, ask_libtpu
 from mxtune.flags.checks import TOO_CLOSE
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.parse import FATAL_RULES, HOLE, parse_located, refuse_faults
+from mxtune.flags.known import names_one_launch
+from mxtune.flags.parse import FATAL_RULES, HOLE, is_stray_variable, parse_located, refuse_faults
 from mxtune.flags.table import VARIABLE
 from mxtune.scripts.follow import Delivery, Outcome, follow
 from mxtune.scripts.kinds import FileKind, kind_of
@@ -108,11 +109,24 @@ def diagnose_string(text: str, *, ask: bool = False, where: str = "--flags") -> 
     )
 
 
+def _unread_program(outcome: Outcome, kind: FileKind) -> list[Finding]:
+    """A file that gives its program no flags shows nothing of those that the program sets by itself."""
+    if outcome.deliveries or outcome.started_at is None or not outcome.resolved or kind == "env":
+        return []
+    message = (
+        f"this file does not set {VARIABLE}, but the program that it starts may; check that program's own files, or"
+        " the job's log with `mxtune diagnose log`"
+    )
+    return [Finding(rule="unresolved", severity="note", where=outcome.files.where(outcome.started_at), message=message)]
+
+
 def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
     """What libtpu would get from a script, a Dockerfile, an env file, YAML or Python. The file is never run."""
     data, content, kind = read_script(path)
     outcome = follow(path, content, kind)
     flags, findings, more = outcome.flags, _saved_wrongly(path, data, kind, outcome), {}
+    if all(finding.severity != "problem" for finding in outcome.findings):
+        findings += _unread_program(outcome, kind)
     if ask:
         answers = _answers(outcome.deliveries)
         more["libtpu"] = next(iter(answers.values())).libtpu
@@ -127,15 +141,34 @@ def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
     return _diagnosis(flags, [*outcome.findings, *findings], assumed_unset=list(outcome.assumed_unset), **more)
 
 
-def flags_from_file(path: Path) -> FlagSet:
-    """The flags that a file sets, as a baseline. `InputError` unless they are there, certain and without fault."""
+def _open_only_in_place(outcome: Outcome) -> set[str]:
+    """The lines whose every unknown value is that of a flag such as ``--megascale_slice_id=$ID``."""
+    excused, needed = set(), set()
+    for delivery in outcome.deliveries:
+        spans = [span for name, each in delivery.parsed.spans.items() if names_one_launch(name) for span in each]
+        for hole in re.finditer(HOLE, delivery.text.chars):
+            line = outcome.files.where(delivery.text.at(hole.start()))
+            if any(start <= hole.start() < end for start, end in spans):
+                excused.add(line)
+            else:
+                needed.add(line)
+    return set() if needed else excused
+
+
+def read_baseline_script(path: Path) -> tuple[FlagSet, tuple[Finding, ...]]:
+    """The flags that a file sets, and its stray variables. `InputError` unless they are there, certain and sound."""
     _, content, kind = read_script(path)
     outcome = follow(path, content, kind)
-    refuse_faults(outcome.findings)
+    refuse_faults(finding for finding in outcome.findings if not is_stray_variable(finding))
+    excused = _open_only_in_place(outcome)
     for finding in outcome.findings:
-        if finding.rule == "unresolved":
+        if finding.rule == "unresolved" and finding.where not in excused:
             why = finding.message.rpartition(";")[0]
             raise InputError(f"{finding.where}: {why}; give the baseline as a string of flags")
     if not outcome.deliveries or outcome.flags is None:
         raise InputError(f"{path} does not set {VARIABLE}; name the file that does, or give a string of flags")
-    return outcome.flags
+    return outcome.flags, tuple(filter(is_stray_variable, outcome.findings))
+
+
+def flags_from_file(path: Path) -> FlagSet:
+    return read_baseline_script(path)[0]

@@ -13,6 +13,11 @@ from mxtune.errors import suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 
+DEEPEST = 32
+_TOO_DEEP = f"its tables, lists or dotted keys are nested too deeply, past the limit of {DEEPEST} levels; flatten them"
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST}}}")
+
 # What word processors and web pages put in the place of plain quotes and spaces.
 _TYPOGRAPHY = str.maketrans(
     {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u00a0": " ", "\u202f": " ", "\u3000": " "}
@@ -34,12 +39,14 @@ _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less tha
 
 def parse_toml(text: str) -> dict[str, Any]:
     """Raises `ValueError`. Typography is undone only on a line that does not parse, so quoted text is kept."""
+    if _LONG_KEY.search(text):  # tomllib's time and memory grow with the square of a key's parts
+        raise ValueError(_TOO_DEEP)
     lines = text.split("\n")
     while True:
         try:
-            return tomllib.loads("\n".join(lines))
+            return _shallow(tomllib.loads("\n".join(lines)))
         except RecursionError:
-            raise ValueError("it is nested too deeply; check that it is a sweep file") from None
+            raise ValueError(_TOO_DEEP) from None
         except tomllib.TOMLDecodeError as error:
             place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
             number = int(place[1]) if place and place[1] else len("\n".join(lines).rstrip().split("\n"))
@@ -50,6 +57,17 @@ def parse_toml(text: str) -> dict[str, Any]:
                     f"line {number}: {reason[:1].lower()}{reason[1:]} in `{line.strip()[:100]}`; {_hint(line, reason)}"
                 ) from None
             lines[number - 1] = line.translate(_TYPOGRAPHY)
+
+
+def _shallow(tables: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [tables]
+    for _ in range(DEEPEST + 1):
+        values = [value for table in level if isinstance(table, dict) for value in table.values()]
+        items = [item for array in level if isinstance(array, list) for item in array]
+        level = values + items
+    if level:
+        raise ValueError(_TOO_DEEP)
+    return tables
 
 
 def _hint(line: str, reason: str) -> str:

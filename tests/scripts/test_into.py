@@ -2,8 +2,6 @@ import codecs
 import stat
 
 import pytest
-from tests.scripts.test_files import CASES
-from tests.flags.test_shell import FLAGS_ARRIVE, LOCAL, by_bash, folder  # noqa: F401
 
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
@@ -13,6 +11,8 @@ from mxtune.scripts.into import update_file
 from mxtune.scripts.sources import diagnose_file
 from tests.flags.forms import CHUNK, filled, flags_of, written
 from tests.flags.test_emit import WILD, bash
+from tests.scripts.test_files import CASES
+from tests.scripts.test_shell import FLAGS_ARRIVE, LOCAL, by_bash, folder  # noqa: F401
 
 OLD = "--megascale_chunk_size=1"
 NEW = read_flags(filled("@A @P"), "")

@@ -6,7 +6,7 @@ from benchmarks import real_slices, simulator
 from mxtune.engines.simulated.model import seconds_per_call, transfers
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
+from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case
 from tests.support import shared
