@@ -18,7 +18,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.results import Failure, MeasuredOn, Measurement, PremapEvidence, Runtime
 from mxtune.runs.result import Result, StoredFlags
-from mxtune.search.problem import Observation, Problem
+from mxtune.search.problem import EarlierRun, Observation, Problem
 from mxtune.sweepfile.file import SweepFile, sweep_from_tables
 
 FORMAT = 1
@@ -65,6 +65,7 @@ class Manifest:
     search_findings: tuple[Finding, ...] = ()
     candidate: StoredFlags | None = None
     flag_shares: Mapping[str, float] = field(default_factory=dict)  # of the gain, as the search's model sees it
+    earlier: tuple[EarlierRun, ...] | None = None  # what `learn_from` gave; None until it has been read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +140,8 @@ class Run:
         return self.manifest.candidate or FlagSet()
 
     def problem(self) -> Problem:
-        return self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)
+        problem = self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)
+        return replace(problem, earlier=self.manifest.earlier or ())
 
     def launch_folder(self, number: int) -> Path:
         return self.path / LAUNCHES / f"{number:04d}"

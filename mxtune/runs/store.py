@@ -76,7 +76,7 @@ def open_store(path: Path, sweep: SweepFile, name: str, purpose: Purpose = SWEEP
         if (path / record.LAUNCHES).exists():
             record.read_run(path)
         raise InputError(f"{path} holds other files and no run; name a new or empty folder with --out")
-    with _lock(path):
+    with lock_folder(path):
         run = record.read_run(path) if (path / record.MANIFEST).exists() else None
         if run and any(launch.counted for launch in run.launches):
             _refuse_change(run, sweep, purpose)
@@ -89,7 +89,7 @@ def open_store(path: Path, sweep: SweepFile, name: str, purpose: Purpose = SWEEP
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
+def lock_folder(path: Path) -> Iterator[None]:
     """The system drops this lock when its holder dies, so it is never stale."""
     try:
         path.mkdir(parents=True, exist_ok=True)

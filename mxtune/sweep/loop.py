@@ -14,6 +14,7 @@ from mxtune.runs.store import Store, open_store
 from mxtune.search.space import Space
 from mxtune.sweep import preflight, wiring
 from mxtune.sweep.conclude import conclude
+from mxtune.sweep.earlier import read_earlier
 from mxtune.sweep.launching import HeldHosts
 from mxtune.sweep.progress import Progress, describe_changes
 from mxtune.sweep.searching import search_for_candidate
@@ -31,6 +32,8 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
         raise InputError(f"{name}: search.confirm is {sweep.search.confirm}, too few to compare; set it to 12")
     if not (out / MANIFEST).exists():
         _prepare(sweep, _NO_RUN, out, say)  # so that a sweep which cannot start leaves no folder
+        if purpose.kind == "sweep":
+            read_earlier(sweep)
     try:
         with open_store(out, sweep, name, purpose) as store:
             if store.run.result:
