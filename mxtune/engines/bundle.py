@@ -12,7 +12,21 @@ from mxtune.jobs import SCRATCH
 WORKER_FILE = "worker.pyz"
 WORKER = f"{SCRATCH}/{WORKER_FILE}"
 
-_BESIDE_THE_WORKER = ("errors.py", "units.py", "workload.py", "flags/ask_child.py")
+_BESIDE_THE_WORKER = (  # none of these may import more than the standard library of Python 3.10, and each other
+    "errors.py",
+    "findings.py",
+    "sharding.py",
+    "units.py",
+    "workload.py",
+    "flags/ask_child.py",
+    "flags/checks.py",
+    "flags/flagset.py",
+    "flags/known.py",
+    "flags/known.txt",
+    "flags/parse.py",
+    "flags/table.py",
+    "flags/values.py",
+)
 
 
 @functools.cache

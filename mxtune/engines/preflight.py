@@ -15,7 +15,7 @@ from mxtune.findings import Finding
 from mxtune.flags.ask import Answer
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import VARIABLE
-from mxtune.jobs import PYTHON, Cluster, Job, PrivateNetwork, Process
+from mxtune.jobs import Cluster, Job, PrivateNetwork, Process
 from mxtune.naming import name_some
 from mxtune.results import Failure
 
@@ -99,7 +99,7 @@ def survey_hosts(
     flag_sets: Sequence[FlagSet] | None,
     folder: Path,
     *,
-    python: str = PYTHON,
+    python: str | None = None,
     private_network: PrivateNetwork | None = None,
 ) -> HostSurvey:
     """Ask every host, or this machine once, what it has. Without `flag_sets`, libtpu is not loaded."""
@@ -108,7 +108,7 @@ def survey_hosts(
     processes = tuple(
         Process(
             host=host,
-            argv=(python, WORKER, "survey", host.name, *(offer if host is hosts[0] else ())),
+            argv=(python or setup.python, WORKER, "survey", host.name, *(offer if host is hosts[0] else ())),
             env={"XLA_FLAGS": "", **setup.env},
         )
         for host in hosts

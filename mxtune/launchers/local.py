@@ -8,8 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mxtune.errors import InputError
-from mxtune.jobs import PRIVATE_ADDRESS, Host, Job, JobResult, PrivateNetwork
+from mxtune.jobs import PRIVATE_ADDRESS, Host, Job, JobResult, NoPrivateNetworkError, PrivateNetwork
 from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels import bootstrap
 from mxtune.launchers.channels.connecting import Target
@@ -63,7 +62,7 @@ def why_no_private_network() -> str | None:
 
 
 class LocalLauncher(ChannelLauncher):
-    """Processes that talk to each other get a private network where there is one, and loopback elsewhere."""
+    """Processes that talk through ports get a private network where there is one, and loopback elsewhere."""
 
     local = True
 
@@ -107,9 +106,9 @@ class LocalLauncher(ChannelLauncher):
         self.reach_all(wait=False)
         if job.private_network:
             if why := self._keeper.renew(job.private_network):
-                raise InputError(f'{why}; use engine = "simulated", which runs anywhere')
+                raise NoPrivateNetworkError(f'{why}; set [emulated] runtime = "open", which needs none')
             return self.run_wired(job, PRIVATE_ADDRESS, self._keeper.pid)
-        if job.coordinated and not self._keeper.renew(PrivateNetwork()):
+        if job.coordinated and job.uses_ports and not self._keeper.renew(PrivateNetwork()):
             return self.run_wired(job, LOOPBACK, self._keeper.pid)
         return self.run_wired(job, LOOPBACK)
 

@@ -20,7 +20,7 @@ _VIRTUAL_DRIVERS = ("veth", "bridge", "dummy")
 def versions() -> dict[str, str]:
     """Of those packages that are installed. libtpu's is that of the library which would be loaded."""
     found = {}
-    for name in ("jax", "jaxlib", "numpy"):
+    for name in ("jax", "jaxlib", "numpy", "grpcio"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     if library := libtpu_path():

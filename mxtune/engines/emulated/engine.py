@@ -1,22 +1,28 @@
-"""The `emulated` engine: libtpu's own MegaScale runtime between CPU processes, inside a private network."""
+"""The `emulated` engine: real bytes between CPU processes, on the open runtime or on libtpu's."""
 
 import ipaddress
 import platform
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mxtune.engines.base import EngineKind, Inventory, Request, Setup
-from mxtune.engines.benchmark import Benchmark, run_worker
+from mxtune.engines.benchmark import Answers, Benchmark, run_worker
 from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.preflight import HostSurvey, survey_hosts
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
+from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import release
-from mxtune.jobs import PRIVATE_ADDRESS, Cluster, PrivateNetwork
-from mxtune.results import Failure, Measurement
+from mxtune.flags.table import FLAGS, VARIABLE, release
+from mxtune.jobs import PRIVATE_ADDRESS, Cluster, NoPrivateNetworkError, PrivateNetwork
+from mxtune.naming import name_some
+from mxtune.results import Failure, Measurement, Runtime
+from mxtune.worker.emulation.setting import SETTING_FILE, Emulation
 from mxtune.worker.spec import Spec
 
 OLDEST_LIBTPU, NEWEST_LIBTPU = "0.0.42.1", "0.0.55"
@@ -34,30 +40,42 @@ EMULATION_ENV = {
     "TPU_WORKER_ID": "0",
 }
 
-_ALTERNATIVE = 'use engine = "simulated", which runs anywhere'
+# grpcio takes each message's memory from malloc. With these, glibc keeps that memory mapped, as a premapped pool would
+# be; without them a healthy launch would map pages afresh too. Other C libraries ignore them.
+_KEEP_MEMORY_MAPPED = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
+
+_ALTERNATIVE = 'set [emulated] runtime = "open", which runs anywhere'
 _INSTALL = "pip install 'mxtune[emulate]'"
 _FIRST_PORT, _PORTS = 20000, 12000  # below those that Linux hands out
 
 
 def why_unavailable() -> str | None:
-    """Why this machine cannot run the emulation, with the alternative; None if its system and its libtpu will do."""
+    """Why this machine cannot run libtpu's runtime, with the alternative; None if its system and its libtpu will do."""
     system = f"{platform.system()} {platform.machine()}"
     if system != "Linux x86_64":
-        return _why_not(system, None)
+        return _why_no_libtpu(system, None)
     from mxtune.worker import machine
 
-    return _why_not(system, machine.versions().get("libtpu"))
+    return _why_no_libtpu(system, machine.versions().get("libtpu"))
 
 
-def _why_not(system: str, libtpu: str | None) -> str | None:
+def _why_no_libtpu(system: str, libtpu: str | None) -> str | None:
     if system != "Linux x86_64":
-        return f"the emulated engine needs Linux on x86-64, and this is {system}; {_ALTERNATIVE}"
+        return f"libtpu's runtime needs Linux on x86-64, and this is {system}; {_ALTERNATIVE}"
     if libtpu is None:
-        return f"the emulated engine needs the libtpu package; {_INSTALL}, or {_ALTERNATIVE}"
+        return f"libtpu's runtime needs the libtpu package; {_INSTALL}, or {_ALTERNATIVE}"
     if not release(OLDEST_LIBTPU) <= release(libtpu) <= release(NEWEST_LIBTPU):
         supported = f"libtpu {OLDEST_LIBTPU} to {NEWEST_LIBTPU}"
-        return f"the emulated engine needs {supported}, and this is {libtpu}; {_INSTALL}, or {_ALTERNATIVE}"
+        return f"libtpu's runtime needs {supported}, and this is {libtpu}; {_INSTALL}, or {_ALTERNATIVE}"
     return None
+
+
+def _why_no_libtpu_on(report: Mapping[str, Any]) -> str | None:
+    return _why_no_libtpu(report["system"], report["versions"].get("libtpu"))
 
 
 def _is_loopback(address: str) -> bool:
@@ -68,45 +86,90 @@ def _is_loopback(address: str) -> bool:
 
 
 class EmulatedEngine:
+    """`check` settles which runtime ``auto`` stands for. Until then it is the open one."""
+
     def __init__(self, setup: Setup, benchmark: BenchmarkSettings, settings: EmulatedSettings) -> None:
         self._setup, self._settings = setup, settings
         self._benchmark = Benchmark(setup=setup, settings=benchmark, platform="emulated")
+        self._runtime: Runtime = "libtpu" if settings.runtime == "libtpu" else "open"
         self._libtpu: str | None = None
 
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
+        if self._settings.link_rate and not cluster.local:
+            raise InputError("[emulated] link_rate works under the local launcher only; remove it, and shape the link")
+        survey = survey_hosts(self._setup, cluster, None, folder)
         if not cluster.local:
-            self._check_remote(cluster)
-        survey = survey_hosts(self._setup, cluster, flag_sets, folder, private_network=self._network(cluster))
-        _check_hosts(survey, cluster)
-        versions = survey.versions(("libtpu",))
-        self._libtpu = versions["libtpu"]
-        survey.require_flags_accepted()
+            _require_private_network(survey)
         sharers = len(cluster.hosts) if cluster.local else 1
         self._benchmark.require_room(min(report["memory"] for report in survey.reports.values()) // sharers)
-        return Inventory(versions=versions, hardware=survey.first["cpu"], runtime="libtpu", findings=survey.findings())
+        survey.require(("numpy",), "install it, or name another interpreter as [cluster] python")
+        if self._settings.runtime == "libtpu":
+            return self._check_libtpu(survey, cluster, flag_sets, folder)
+        if self._settings.runtime == "auto" and not any(map(_why_no_libtpu_on, survey.reports.values())):
+            with suppress(NoPrivateNetworkError):
+                return self._check_libtpu(survey, cluster, flag_sets, folder)
+        return self._check_open(survey, flag_sets)
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
-        hosts = cluster.hosts
-        ports = 1 + 2 * len(hosts)  # the meeting's, and two for each runtime
-        spec = replace(
-            self._benchmark.spec(hosts, request),
-            addresses=tuple(PRIVATE_ADDRESS if cluster.local else host.address for host in hosts),
-            port=_FIRST_PORT + request.number % (_PORTS // ports) * ports,
-        )
-        job = self._benchmark.job(
-            "measure", hosts, request, spec, lambda rank: self._env(spec, rank, request.flags), self._network(cluster)
-        )
-        answers = run_worker(cluster, job, self._libtpu)
+        spec = self._benchmark.spec(cluster.hosts, request)
+        with self._emulation(cluster, request) as emulation:
+            job = self._benchmark.job(
+                "measure", cluster.hosts, request, spec, lambda rank: self._env(spec, emulation, rank, request.flags)
+            )
+            job = replace(
+                job,
+                files={**job.files, SETTING_FILE: emulation.to_json().encode()},
+                private_network=None if emulation.folder else self._network(cluster),
+                uses_ports=not emulation.folder,
+            )
+            answers = run_worker(cluster, job, self._libtpu)
         if isinstance(answers, Failure):
             return answers
         if spec.profiled:
-            from mxtune.engines.emulated.profile import finish_profile
-
-            for host in spec.profiled:
-                finish_profile(request.folder / spec.profile_file(host), host, **answers[host]["profile"])
+            self._finish_profiles(spec, request.folder, answers)
         return self._benchmark.measurement(answers)
 
-    def _env(self, spec: Spec, rank: int, flags: FlagSet) -> dict[str, str]:
+    def _check_open(self, survey: HostSurvey, flag_sets: Sequence[FlagSet]) -> Inventory:
+        survey.require(("grpcio",), "install it, or name another interpreter as [cluster] python")
+        self._runtime, self._libtpu = "open", None
+        return Inventory(
+            versions={name: survey.first["versions"][name] for name in ("grpcio", "numpy")},
+            hardware=survey.first["cpu"],
+            runtime="open",
+            findings=(*survey.findings(), *_inert_notes(flag_sets)),
+        )
+
+    def _check_libtpu(
+        self, survey: HostSurvey, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path
+    ) -> Inventory:
+        """libtpu is loaded, to try the flags, only once the hosts are known to be fit for it."""
+        for name, report in survey.reports.items():
+            if why := _why_no_libtpu_on(report):
+                raise InputError(why if cluster.local else f"{name}: {why}")
+        if not cluster.local:
+            _require_fit_for_libtpu(survey, cluster)
+        versions = survey.versions(("libtpu",))
+        survey = survey_hosts(self._setup, cluster, flag_sets, folder / "flags", private_network=self._network(cluster))
+        survey.require_flags_accepted()
+        self._runtime, self._libtpu = "libtpu", versions["libtpu"]
+        return Inventory(versions=versions, hardware=survey.first["cpu"], runtime="libtpu", findings=survey.findings())
+
+    @contextmanager
+    def _emulation(self, cluster: Cluster, request: Request) -> Iterator[Emulation]:
+        if cluster.local and self._runtime == "open":
+            with tempfile.TemporaryDirectory(prefix="mxtune-sockets-") as folder:  # only this user can enter it
+                yield Emulation(runtime="open", folder=folder, link_rate=self._settings.link_rate)
+            return
+        ports = 1 + 2 * len(cluster.hosts)  # the meeting's, and two for each of libtpu's runtimes
+        yield Emulation(
+            runtime=self._runtime,
+            addresses=tuple(PRIVATE_ADDRESS if cluster.local else host.address for host in cluster.hosts),
+            port=_FIRST_PORT + request.number % (_PORTS // ports) * ports,
+        )
+
+    def _env(self, spec: Spec, emulation: Emulation, rank: int, flags: FlagSet) -> dict[str, str]:
+        if self._runtime == "open":
+            return {**_KEEP_MEMORY_MAPPED, **self._setup.env, VARIABLE: str(flags), "OPENBLAS_NUM_THREADS": "1"}
         return {
             "XLA_FLAGS": "",
             **self._setup.env,
@@ -115,48 +178,77 @@ class EmulatedEngine:
             "OPENBLAS_NUM_THREADS": "1",
             "MEGASCALE_NUM_SLICES": str(spec.slices),
             "MEGASCALE_SLICE_ID": str(rank // spec.hosts_per_slice),
-            "MEGASCALE_COORDINATOR_ADDRESS": f"{spec.addresses[0]}:{spec.port + 1}",
-            "MEGASCALE_PORT": str(spec.port + 1 + rank),
-            "MEGASCALE_DEBUG_PORT": str(spec.port + 1 + len(spec.hosts) + rank),
+            "MEGASCALE_COORDINATOR_ADDRESS": f"{emulation.addresses[0]}:{emulation.port + 1}",
+            "MEGASCALE_PORT": str(emulation.port + 1 + rank),
+            "MEGASCALE_DEBUG_PORT": str(emulation.port + 1 + len(spec.hosts) + rank),
         }
 
     def _network(self, cluster: Cluster) -> PrivateNetwork | None:
         return PrivateNetwork(bits_per_second=self._settings.link_rate) if cluster.local else None
 
-    def _check_remote(self, cluster: Cluster) -> None:
-        if self._settings.link_rate:
-            raise InputError("[emulated] link_rate works under the local launcher only; remove it, and shape the link")
-        for host in cluster.hosts:
-            if _is_loopback(host.address):
-                fix = 'name the hosts by other addresses, or use launcher = "local"'
-                raise InputError(f"the runtime does not serve on {host.address}, the address of {host.name}; {fix}")
+    def _finish_profiles(self, spec: Spec, folder: Path, answers: Answers) -> None:
+        from mxtune.engines.emulated import libtpu_profile, open_profile  # slow to import
+
+        for host in spec.profiled:
+            path, notes = folder / spec.profile_file(host), answers[host]["profile"]
+            if self._runtime == "open":
+                open_profile.finish_profile(path, spec, host, **notes)
+            else:
+                libtpu_profile.finish_profile(path, host, **notes)
 
 
-def _check_hosts(survey: HostSurvey, cluster: Cluster) -> None:
+def _require_private_network(survey: HostSurvey) -> None:
     for name, report in survey.reports.items():
-        if why := _why_not(report["system"], report["versions"].get("libtpu")):
-            raise InputError(why if cluster.local else f"{name}: {why}")
         if report["way_out"]:
             raise InputError(
                 f"the emulation serves without authentication, so it needs a private network, but {name} has "
-                f'{report["way_out"]}; use launcher = "local", which makes one'
+                f'{report["way_out"]}; use launcher = "local", which is closed to others'
             )
-        if report["has_tpu"] and not cluster.local:
+
+
+def _require_fit_for_libtpu(survey: HostSurvey, cluster: Cluster) -> None:
+    for name, report in survey.reports.items():
+        if report["has_tpu"]:
             raise InputError(
                 f'{name} is a TPU host, which the emulation\'s settings must not reach; use engine = "jax"'
             )
-    survey.require(("numpy",), "install it, or name another interpreter as [cluster] python")
+    for host in cluster.hosts:
+        if _is_loopback(host.address):
+            fix = f"name the hosts by other addresses, or {_ALTERNATIVE}"
+            raise InputError(f"libtpu's runtime does not serve on {host.address}, the address of {host.name}; {fix}")
+
+
+def _inert_notes(flag_sets: Sequence[FlagSet]) -> list[Finding]:
+    """A note on the flags that launches vary, though the open runtime does nothing with them."""
+    baseline = flag_sets[0]
+    names = dict.fromkeys(name for flags in flag_sets for name in flags if name not in FLAGS)
+    varied = [name for name in names if any(flags.get(name) != baseline.get(name) for flags in flag_sets)]
+    if not varied:
+        return []
+    message = (
+        f"the open runtime acts on the five size flags alone, so it ignores {name_some(varied)};"
+        " this run says nothing of what that does on TPUs"
+    )
+    return [
+        Finding(
+            rule="flags-inert", severity="note", where="emulated.runtime", message=message, evidence={"flags": varied}
+        )
+    ]
+
+
+def _asks_for(setup: Setup, runtime: Runtime) -> bool:
+    return setup.table(EmulatedSettings).runtime == runtime
 
 
 EMULATED = EngineKind(
     name="emulated",
-    summary="libtpu's MegaScale runtime between CPU processes here; its times say nothing about TPUs",
+    summary="real bytes between CPU processes here, cut up as MegaScale does; its times say nothing about TPUs",
     build=lambda setup: EmulatedEngine(setup, setup.table(BenchmarkSettings), setup.table(EmulatedSettings)),
     measured_on=lambda setup: "emulation",
     tables={"benchmark": BenchmarkSettings, "emulated": EmulatedSettings},
     devices_per_host=lambda setup: 1,
-    harms_tpu_hosts=lambda setup: True,
-    needs_private_network=lambda setup: True,
-    why_not_here=lambda setup: why_unavailable(),
+    harms_tpu_hosts=lambda setup: not _asks_for(setup, "open"),
+    needs_private_network=lambda setup: _asks_for(setup, "libtpu"),
+    why_not_here=lambda setup: why_unavailable() if _asks_for(setup, "libtpu") else None,
     most_local_hosts=8,
 )

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtune.worker.emulation import pjrt_structs as c
-from mxtune.worker.emulation.pjrt import Plugin, array
+from mxtune.worker.emulation.libtpu_runtime import pjrt_structs as c
+from mxtune.worker.emulation.libtpu_runtime.pjrt import Plugin, array
 
 DEVICE_IDS_PER_PROCESS = 2048  # how XLA numbers CPU devices
 

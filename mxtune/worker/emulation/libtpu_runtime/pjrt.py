@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from mxtune.worker.emulation import pjrt_structs as c
+from mxtune.worker.emulation.libtpu_runtime import pjrt_structs as c
 from mxtune.worker.status import WorkerError
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)

@@ -1,0 +1,1 @@
+"""libtpu's own MegaScale runtime, driven through PJRT's public C interface."""
