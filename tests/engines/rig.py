@@ -15,7 +15,7 @@ from mxtune.launchers.local import LocalLauncher
 from mxtune.results import Measurement
 
 TPU_HOST_REPORT = {
-    "versions": {"jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.1", "numpy": "2.4.6"},
+    "versions": {"jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.1", "numpy": "2.4.6", "grpcio": "1.86.1"},
     "system": "Linux x86_64",
     "cpu": "180 x86_64 CPU cores",
     "memory": 720 << 30,

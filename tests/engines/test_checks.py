@@ -1,6 +1,7 @@
 """What engines send to TPU hosts, and what they refuse before the first launch. The hosts are stand-ins."""
 
 import platform
+from dataclasses import replace
 
 import pytest
 
@@ -16,10 +17,11 @@ from mxtune.units import GiB, MiB
 from mxtune.worker import machine
 from mxtune.worker.spec import Spec
 from mxtune.workload import Case
-from tests.engines.rig import TPU_HOST_REPORT, PretendHosts, local_cluster, make_request, make_setup, measured
+from tests.engines.rig import TPU_HOST_REPORT, PretendHosts, make_request, make_setup, measured
 
 CASE = Case(name="gradients", op="all_reduce", bytes=32 * MiB)
 FLAGS = [FlagSet({"megascale_chunk_size": 1}), FlagSet({"megascale_chunk_size": 2})]
+PRIVATE = {"has_tpu": False, "way_out": None}
 
 
 def on_tpus(*cases, slices=2, **settings):
@@ -57,7 +59,7 @@ def test_the_emulations_variables_and_flags_never_reach_a_tpu_host(tmp_path, mon
     [({}, "h0 has a route out through eth0"), ({"way_out": None}, "h0 is a TPU host")],
 )
 def test_the_emulation_refuses_such_hosts_before_it_sends_its_variables(tmp_path, report, words):
-    hosts = PretendHosts(h0=report)
+    hosts = PretendHosts(h0=report, h1=report)
     with pytest.raises(InputError, match=words):
         emulated().check(hosts.cluster, FLAGS, tmp_path)
     sent = repr([job.processes for job in hosts.jobs])
@@ -136,11 +138,14 @@ def test_where_the_emulation_cannot_run_the_alternative_is_named(monkeypatch, sy
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(machine, "versions", lambda: {"libtpu": libtpu} if libtpu else {})
     assert words in why_unavailable()
-    assert '"simulated"' in why_unavailable()
+    assert 'runtime = "open"' in why_unavailable()
 
 
 def test_remote_emulation_needs_real_addresses_and_shapes_no_link(tmp_path):
     with pytest.raises(InputError, match="local launcher only"):
         emulated(link_rate="1Gbit").check(PretendHosts().cluster, FLAGS, tmp_path)
-    with local_cluster(tmp_path, local=False) as cluster, pytest.raises(InputError, match=r"not serve on 127\.0\.0\.1"):
+    cluster = PretendHosts(h0=PRIVATE, h1=PRIVATE).cluster
+    cluster = replace(cluster, hosts=tuple(replace(host, address="127.0.0.1") for host in cluster.hosts))
+    with pytest.raises(InputError, match=r"not serve on 127\.0\.0\.1"):
         emulated().check(cluster, FLAGS, tmp_path)
+    assert emulated(runtime="open").check(cluster, FLAGS, tmp_path).runtime == "open"
