@@ -20,7 +20,8 @@ Sign = Literal["joined", "failed", "finished"]  # what a job's output can show o
 class Host:
     """A held host. `name` is unique and safe as a file name; `address` is how its peers reach it.
 
-    `identity` differs when a resumed sweep has been given another machine under the same name.
+    `identity` differs when a resumed sweep has been given another machine under the same name. `tenancy` differs when
+    the same machine is held anew, as by a new pod, and has lost what was installed.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Host:
     slice_id: int
     worker_id: int
     identity: str = ""
+    tenancy: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,5 +29,5 @@ def _widened(halves: NDArray[Any]) -> NDArray[Any]:
 def _narrowed(floats: NDArray[Any]) -> NDArray[Any]:
     """Rounded to the nearest, and a tie to the even one."""
     bits = floats.view(np.uint32)
-    rounded: NDArray[Any] = bits + 0x7FFF + (bits >> 16 & 1)
-    return rounded >> 16
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    return (rounded >> 16).astype(np.uint16)
