@@ -29,7 +29,7 @@ class Timing:
     """One case in one launch.
 
     A benchmark's sample is seconds per call on the slowest host: a group's time over its `in_flight`. A job's samples
-    are all its steps after the `warmup` that was skipped. `settled` is false if the times fell for much of the launch.
+    are all its steps after the `warmup` that was skipped. `settled` is false if the times were still falling at the end.
     """
 
     samples: tuple[float, ...]
@@ -87,7 +87,8 @@ class Measurement:
 class Failure:
     """A launch that did not. `host` failed first, and `log_tail` is its last lines.
 
-    It is `unexplained` if nothing shows whether the flags or the cluster are at fault.
+    It is `unexplained` if nothing shows whether the flags or the cluster are at fault, and `mid_run` if a job had
+    printed a step by then.
     """
 
     kind: FailureKind
@@ -95,6 +96,7 @@ class Failure:
     host: str | None = None
     log_tail: tuple[str, ...] = ()
     unexplained: bool = False
+    mid_run: bool = False
 
     @property
     def blameless(self) -> bool:

@@ -1,0 +1,74 @@
+"""The trainers that mxtune knows: their step lines, and how flags get into them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mxtune.errors import InputError
+from mxtune.flags.flagset import FlagSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framework:
+    """In `metric`, lines with the same ``step`` are one step, and those with a ``ramp`` are warm-up."""
+
+    name: str
+    command: str  # a pattern that finds it in a job's command
+    metric: str
+    skip: int
+    too_few: str  # the fix for a job that printed too few step lines
+    rounding: float = 0  # of the figure that it prints, where that can be coarse
+    options_variable: str | None = None  # where it takes flags as ``a=1,b=2``, if it replaces LIBTPU_INIT_ARGS
+
+    def flag_variables(self, flags: FlagSet, env: Mapping[str, str]) -> dict[str, str]:
+        """What carries `flags` into the trainer. They follow any options in `env`, and so win."""
+        if not self.options_variable:
+            return {}
+        options = [env.get(self.options_variable, "")]
+        for name in flags:
+            if "," in flags.text(name):
+                raise InputError(
+                    f"--{name}={flags.text(name)} cannot reach {self.name}, as {self.options_variable} is split at"
+                    " commas; leave it out of the sweep, and set it in the trainer's own options"
+                )
+            options.append(f"{name}={flags.text(name)}")
+        return {self.options_variable: ",".join(filter(None, options))}
+
+
+_MAXTEXT = Framework(
+    name="maxtext",
+    command=r"(?i)\bmaxtext[./](?:[\w.]+/|\w+\.)*\w*(?:train|sft)\w*|\bmaxtext/configs/\S+\.sh",
+    metric=r"(?P<ramp>\[Rampup Batch Size Phase\], )?completed step: (?P<step>\d+), seconds: (?P<value>[\d.]+)",
+    skip=3,  # compilation, and then steps that are dispatched ahead of the device
+    too_few="run MaxText with steps=20 or more",
+)
+_AXLEARN = Framework(
+    name="axlearn",
+    command=r"\baxlearn[./]\w",
+    metric=r"(?:step +(?P<step>\d+)\] )?Average step time: (?P<value>[\d.]+) seconds",
+    skip=1,  # the first hundred steps include compilation
+    too_few="AXLearn prints a time every 100 steps, and the first is skipped, so run 200 steps or more",
+    options_variable="XLA_OPTIONS_OVERRIDE",
+)
+_LEVANTER = Framework(
+    name="levanter",
+    command=r"\blevanter[./]main\b|\blevanter/\S+\.py",
+    metric=r"Progress on:train \S+ rate: ?(?P<value>[\d.,]+) ?(?P<unit>s/it|it/s)",
+    skip=1,  # the first rate includes compilation
+    too_few="Levanter prints its rate once a minute, and the first is skipped, so train for 5 minutes or more",
+    rounding=0.1,
+)
+
+FRAMEWORKS = {framework.name: framework for framework in (_MAXTEXT, _AXLEARN, _LEVANTER)}
+
+
+def framework_of(command: str | Sequence[str]) -> str | None:
+    """The name of the trainer that a command or a script starts, if it names exactly one."""
+    text = command if isinstance(command, str) else " ".join(command)
+    named = [name for name, framework in FRAMEWORKS.items() if re.search(framework.command, text)]
+    return named[0] if len(named) == 1 else None
+
+
+def framework_printing(output: str) -> str | None:
+    """The name of the trainer whose step lines are in `output`."""
+    return next((name for name, framework in FRAMEWORKS.items() if re.search(framework.metric, output)), None)
