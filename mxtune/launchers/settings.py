@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.tpu_types import TpuSlice, names_a_size, read_xpk_type
-from mxtune.launchers.tpus import count_chips, find_accelerator, parse_topology
+from mxtune.launchers.tpus import CHIPS_PER_HOST, count_chips, find_accelerator, parse_topology
 from mxtune.tables import Count, Duration, Table
 
 _OPTION_AND_VALUE = re.compile(r"(?!-o\s+\w+[=\s])-[\w-]+\s")  # ssh takes "-o Name=a b" whole
@@ -204,6 +204,12 @@ class SliceSettings(AllocationSettings):
                 f"{self.accelerator}; set hosts_per_slice = {counts}"
             )
         return count_chips(self.topology) // hosts_per_slice
+
+    def numa_nodes(self) -> int:
+        """Of one host, as far as the TPU's type tells. Premap is mapped once on each."""
+        if self.accelerator is None or self.topology is None or count_chips(self.topology) < CHIPS_PER_HOST:
+            return 1
+        return find_accelerator(self.accelerator).numa_nodes
 
     def tpu_slice(self, hosts_per_slice: int) -> TpuSlice | None:
         """None if the table names no TPU. `InputError` if the slice does not have that many hosts."""

@@ -27,6 +27,7 @@ class Accelerator:
     cubes: bool = False
     cores_per_chip: int = 1
     devices_per_chip: int = 1
+    numa_nodes: int = 1  # of a four-chip host, where that is known
     placement_policy: bool = False
 
     def host_counts(self, topology: str) -> tuple[int, ...]:
@@ -87,6 +88,7 @@ ACCELERATORS = (
         cubes=True,
         cores_per_chip=2,
         devices_per_chip=2,
+        numa_nodes=2,
         placement_policy=True,
     ),
 )

@@ -14,12 +14,13 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.hosts.snapshot import Snapshot
-from mxtune.jobs import PYTHON, SCRATCH, Cluster, Job, Process
+from mxtune.jobs import PYTHON, SCRATCH, Cluster, Host, Job, Process
 from mxtune.results import Runtime
 from mxtune.runs.record import Run
 from mxtune.runs.store import Store
 from mxtune.search.survey import probe_sets
 from mxtune.sweep.evidence import NICS_FLAG, named_nics
+from mxtune.sweep.host_setup import set_up
 from mxtune.sweepfile.file import SweepFile
 from mxtune.version import __version__
 
@@ -35,16 +36,27 @@ def check_file(run: Run) -> None:
     _check_premap(run.sweep, flag_sets(run), run.sweep.budget(), libtpu=None)
 
 
-def check_hosts(store: Store, engine: Engine, cluster: Cluster) -> None:
-    """Raise for what would make launches fail, and store what was learnt in the manifest."""
+def prepare_hosts(
+    sweep: SweepFile, cluster: Cluster, sets: Sequence[FlagSet], folder: Path, ready: Sequence[Host] = ()
+) -> list[Snapshot]:
+    """Run ``[cluster] setup`` on the hosts that are not `ready`, scan them all, and refuse NICs that they lack."""
+    if not sweep.engine.needs_hosts:
+        return []
+    set_up(sweep, cluster, folder / "setup", ready)
+    snapshots = _scan(sweep, cluster, folder)
+    if not cluster.local:
+        _check_nics(sets, snapshots, sweep.launcher.nic_advice)
+    return snapshots
+
+
+def check_hosts(store: Store, engine: Engine, cluster: Cluster, ready: Sequence[Host] = ()) -> None:
+    """Raise for what would make launches fail, and store what was learnt. The hosts in `ready` are set up already."""
     sweep = store.run.sweep
     folder = store.empty_folder(store.run.path / "preflight")
-    snapshots = _scan(sweep, cluster, folder) if sweep.engine.needs_hosts else []
+    snapshots = prepare_hosts(sweep, cluster, flag_sets(store.run), folder, ready)
     budget = _budget(sweep, cluster, snapshots)
     store.update(budget=budget)
-    sets = flag_sets(store.run)
-    if not cluster.local:
-        _check_nics(sets, snapshots)
+    sets = flag_sets(store.run)  # the budget limits the sizes of premap
     inventory = engine.check(cluster, sets, folder)
     _check_same_runtime(store.run, inventory.runtime)
     _check_same_release(store.run, inventory.versions.get("libtpu"))
@@ -53,12 +65,14 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster) -> None:
     if pinned:
         _check_premap(sweep, sets, budget, libtpu)
     premap = sweep.baseline_flags.size(PREMAP, libtpu) if pinned else None
+    processes = 1 if cluster.local else budget.processes
+    diagnosis = diagnose_hosts(snapshots, premap=premap, reserved=budget.reserved, processes=processes)
     store.update(
         versions={"mxtune": __version__, **inventory.versions},
         hardware=inventory.hardware,
         runtime=inventory.runtime,
         findings=(*sweep.notes, *check_values(sweep.baseline_flags, "baseline", libtpu), *inventory.findings),
-        host_findings=diagnose_hosts(snapshots, premap=premap, reserved=budget.reserved).findings if snapshots else (),
+        host_findings=diagnosis.findings,
     )
 
 
@@ -84,12 +98,17 @@ def _budget(sweep: SweepFile, cluster: Cluster, snapshots: Sequence[Snapshot]) -
     stated = sweep.budget()
     if not snapshots or (cluster.local and (stated.ram or sweep.engine.own_job)):
         return stated
-    processes = len(cluster.hosts) if cluster.local else 1
+    processes = len(cluster.hosts) if cluster.local else stated.processes
     budgets = [snapshot.budget(processes=processes, reserved=stated.reserved) for snapshot in snapshots]
-    if stated.ram:
-        budgets = [dataclasses.replace(budget, ram=min(stated.ram, budget.ram or stated.ram)) for budget in budgets]
+    budgets = [_at_least_as_tight(budget, stated) for budget in budgets]
     known = [budget for budget in budgets if budget.limit is not None]
     return min(known, key=lambda budget: budget.largest_premap() or 0, default=stated)
+
+
+def _at_least_as_tight(scanned: MemoryBudget, stated: MemoryBudget) -> MemoryBudget:
+    """A container may hide its host's NUMA nodes, and the file may allow less memory than there is."""
+    ram = min((size for size in (scanned.ram, stated.ram) if size), default=None)
+    return dataclasses.replace(scanned, ram=ram, numa_nodes=max(scanned.numa_nodes, stated.numa_nodes))
 
 
 def _check_premap(sweep: SweepFile, sets: Iterable[FlagSet], budget: MemoryBudget, libtpu: str | None) -> None:
@@ -102,13 +121,13 @@ def _check_premap(sweep: SweepFile, sets: Iterable[FlagSet], budget: MemoryBudge
             )
 
 
-def _check_nics(sets: Iterable[FlagSet], snapshots: Sequence[Snapshot]) -> None:
+def _check_nics(sets: Iterable[FlagSet], snapshots: Sequence[Snapshot], advice: str) -> None:
     for prefix in dict.fromkeys(prefix for flags in sets for prefix in named_nics(flags)):
         for snapshot in snapshots:
             if snapshot.nics and not any(nic.startswith(prefix) for nic in ("lo", *snapshot.nics)):
                 raise InputError(
                     f"--{NICS_FLAG} names {prefix!r}, but {snapshot.name} has only {', '.join(snapshot.nics)};"
-                    " attach that network to the host, or correct the flag"
+                    f" correct the flag, or {advice}"
                 )
 
 

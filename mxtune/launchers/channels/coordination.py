@@ -1,9 +1,11 @@
 """Each host's place among the others, and the variables that tell its process so."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 from mxtune.jobs import Host
+from mxtune.naming import name_some
 
 Place = tuple[int, int]  # slice, worker
 
@@ -37,8 +39,35 @@ def mismatch(platform: Mapping[str, str], env: Mapping[str, str], slices: int) -
     return f"its platform sets MEGASCALE_NUM_SLICES={count}, and the sweep asks for {slices} slices"
 
 
+def stale_slice_ids(platforms: Mapping[Host, Mapping[str, str]]) -> dict[Host, str]:
+    """Why hosts cannot take part, where their platforms' slice ids are no reordering of the sweep's.
+
+    MegaScale would wait for ever for a slice that no host claims.
+    """
+    given = {host: platform.get("MEGASCALE_SLICE_ID", "").strip() for host, platform in platforms.items()}
+    ids = {host: str(int(text)) if text.isdecimal() else text or str(host.slice_id) for host, text in given.items()}
+    wanted = [str(host.slice_id) for host in platforms]
+    if sorted(ids.values()) == sorted(wanted):
+        return {}
+    found, needed = (name_some(dict.fromkeys(each)) for each in (ids.values(), wanted))
+    summary = f"the hosts have slice ids {found}, and the sweep needs {needed}, each on as many hosts"
+    return {
+        host: f"its platform sets MEGASCALE_SLICE_ID={given[host]}: {summary}"
+        for host in platforms
+        if ids[host] != str(host.slice_id)
+    }
+
+
+def with_platform(ours: Mapping[str, str], platform: Mapping[str, str], megascale_port: int | None) -> dict[str, str]:
+    """The platform's values stand. So does its port, if it gives one in the coordinator's address."""
+    merged = {name: platform.get(name, value) for name, value in ours.items()}
+    if megascale_port and not re.search(r":\d+$", merged["MEGASCALE_COORDINATOR_ADDRESS"]):
+        merged["MEGASCALE_PORT"] = str(megascale_port)
+    return merged
+
+
 def variables(host: Host, rank: int, processes: int, slices: int, address: str, port: int) -> dict[str, str]:
-    """`address` is that of the process of rank 0. MegaScale's own port is left to libtpu."""
+    """`address` is that of the process of rank 0."""
     address = f"[{address}]" if ":" in address else address
     return {
         "MEGASCALE_NUM_SLICES": str(slices),

@@ -29,6 +29,7 @@ class ChannelLauncher(ABC):
     local = False
     default_python = "python3"
     first_alone = False  # for a client that sets up keys on first use
+    megascale_port: int | None = None  # for hosts on which libtpu's default is taken
 
     def __init__(self, reservation: Reservation) -> None:
         self.reservation = reservation
@@ -106,17 +107,12 @@ class ChannelLauncher(ABC):
             ours = coordination.variables(process.host, rank, len(job.processes), slices, coordinator, port)
             if self.local:
                 return {**ours, "JAX_COORDINATOR_BIND_ADDRESS": ours["JAX_COORDINATOR_ADDRESS"]}
-            return {name: self._platform(process).get(name, value) for name, value in ours.items()}
+            return coordination.with_platform(ours, self._platform(process), self.megascale_port)
 
-        refusals = {
-            process.host.name: why
-            for process in job.processes
-            if job.coordinated and (why := coordination.mismatch(self._platform(process), process.env, slices))
-        }
         wiring = Wiring(
             channels={name: connection.channel for name, connection in self._connections.items()},
             variables=variables,
-            refusals=refusals,
+            refusals=self._refusals(job) if job.coordinated else {},
             port_seed=1 + int(self.owner, 16) % 10**6 + job.number,
             silence=self.silence,
             local=self.local,
@@ -136,6 +132,19 @@ class ChannelLauncher(ABC):
         finally:
             self.has_held = False
             self.let_go()
+
+    def _refusals(self, job: Job) -> dict[str, str]:
+        """Why each host that cannot take part in a job cannot."""
+        platforms = {process.host: self._platform(process) for process in job.processes}
+        stale = coordination.stale_slice_ids(platforms)
+        refusals = {}
+        for process in job.processes:
+            why = coordination.mismatch(platforms[process.host], process.env, self.reservation.slices)
+            if not why and "MEGASCALE_SLICE_ID" not in process.env:
+                why = stale.get(process.host)
+            if why:
+                refusals[process.host.name] = why
+        return refusals
 
     def _platform(self, process: Process) -> Mapping[str, str]:
         platform: Mapping[str, str] = self._connections[process.host.name].hello.get("platform", {})

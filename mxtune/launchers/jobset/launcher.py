@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.launchers.allocation import ClientError, Queue, call, one_line, presence
@@ -19,10 +20,12 @@ from mxtune.launchers.jobset.manifest import (
     DIGEST_ANNOTATION,
     OWNER_LABEL,
     build_submission,
+    count_processes,
     pod_spec,
     to_yaml,
     unset_variables,
 )
+from mxtune.launchers.jobset.template import read_template
 from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
@@ -193,6 +196,22 @@ def _leave(visit: subprocess.Popen[bytes]) -> None:
         visit.wait()
 
 
+def _job_processes(settings: JobSetSettings, folder: Path) -> int:
+    try:
+        return count_processes(read_template(settings.pod_template, folder), settings)
+    except InputError:  # the launcher reports that, and a stored run opens without its template
+        return settings.job_processes or 1
+
+
 JOBSET = LauncherKind(
-    name="jobset", build=JobSetLauncher, table=JobSetSettings, needs_table=True, holds_tpus=lambda settings: True
+    name="jobset",
+    build=JobSetLauncher,
+    table=JobSetSettings,
+    needs_table=True,
+    holds_tpus=lambda settings: True,
+    job_processes=_job_processes,
+    nic_advice=(
+        "give the pods that NIC: with host_network = true in [jobset], or by a claim in the pod template"
+        " (resourceClaims, or the networking.gke.io/interfaces annotation), but not both"
+    ),
 )

@@ -49,6 +49,11 @@ def pod_spec(manifest: Object) -> Object:
     return spec
 
 
+def count_processes(template: PodTemplate, settings: JobSetSettings) -> int:
+    """How many the user's own job runs on a host."""
+    return settings.job_processes or len(template.tpu_containers) or 1
+
+
 def unset_variables(manifest: Object, in_values: bool) -> list[str]:
     """Those left in the values of the containers' variables, where they may be harmless, or else those elsewhere."""
     return sorted({name for name, key in unfilled(manifest) if (key == "value") == in_values})
@@ -103,11 +108,11 @@ def _cautions(manifest: Object, template: PodTemplate, settings: JobSetSettings)
             f"if this driver is killed, container {others[0].get('name')} keeps the slices until the deadline; "
             "under initContainers with restartPolicy: Always, it would not"
         )
-    processes = settings.job_processes or len(template.tpu_containers)
+    processes = count_processes(template, settings)
     if processes > 1:
         yield (
             f"your job runs {processes} processes on each host, and the sweep runs one with all of its chips; "
-            f"premap's budget counts all {processes}, but check the winning flags in the job itself"
+            f"premap's budget counts each of them, but check the winning flags in the job itself"
         )
     if template.dynamic and not settings.queue:
         yield "Kueue carves dynamic slices; set `queue` in [jobset], unless the namespace has a default queue"

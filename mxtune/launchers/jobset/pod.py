@@ -17,7 +17,7 @@ from mxtune.launchers.tpus import count_chips, find_accelerator
 
 _POLICY = "cloud.google.com/placement-policy-name"
 _PODSET = "kueue.x-k8s.io/podset-"
-_PORTS = (8471, 8080)  # within a slice, and between slices
+_PORTS = {"TPU_PROCESS_PORT": 8471, "MEGASCALE_PORT": 8080}  # within a slice, and between slices
 _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?)([A-Za-z]*)")
 
 
@@ -43,6 +43,7 @@ def build_pod(template: PodTemplate, reservation: Reservation, settings: JobSetS
     _check_chips(template, settings, hosts)
     _fill_container(main, image, settings.chips_per_host(hosts), holder_script(reservation.name, settings.idle))
     spec["containers"] = [main, *spec.get("containers", [])]
+    _declare_ports(spec)
     cautions = _unpin(spec, template, hosts)
     _select_nodes(pod, template, settings, hosts)
     if template.dynamic:
@@ -132,12 +133,24 @@ def _fill_container(container: Object, image: str, chips: int, script: str) -> N
     for key in ("args", "livenessProbe", "readinessProbe", "startupProbe"):  # they are about the job's own command
         container.pop(key, None)
     container.update(image=image, command=["sh", "-c", script])
-    ports = container.setdefault("ports", [])
-    ports += [{"containerPort": port} for port in _PORTS if all(port != own.get("containerPort") for own in ports)]
     asked = container.setdefault("resources", {})
     asked.setdefault("limits", {})[TPU] = chips
     if TPU in asked.get("requests", {}):
         asked["requests"][TPU] = chips
+
+
+def _declare_ports(spec: Object) -> None:
+    """On the host's network, Kubernetes refuses a port that two containers declare."""
+    main = spec["containers"][0]
+    variables = {variable.get("name"): str(variable.get("value")) for variable in main.get("env", [])}
+    containers = (*spec["containers"], *spec.get("initContainers", []))
+    taken = [port.get("containerPort") for container in containers for port in container.get("ports", [])]
+    ports = main.setdefault("ports", [])
+    for name, default in _PORTS.items():
+        chosen = variables.get(name, "")
+        port = int(chosen) if re.fullmatch(r"[0-9]{1,5}", chosen) else default
+        if port not in taken:
+            ports.append({"containerPort": port})
 
 
 def _unpin(spec: Object, template: PodTemplate, hosts: int) -> list[str]:

@@ -27,6 +27,7 @@ _ACCESS = "check `address` in [ray], and that this machine has the cluster's ver
 
 class RayLauncher(ChannelLauncher):
     default_python = ""  # the relay puts Ray's own in its place
+    megascale_port = 8081  # under KubeRay, Ray's metrics have libtpu's default, 8080
 
     def __init__(self, reservation: Reservation, settings: RaySettings) -> None:
         super().__init__(reservation)
@@ -208,5 +209,13 @@ def _why_no_tpus(settings: RaySettings) -> str | None:
 
 
 RAY = LauncherKind(
-    name="ray", build=RayLauncher, table=RaySettings, holds_tpus=_asks_for_tpus, why_no_tpus=_why_no_tpus
+    name="ray",
+    build=RayLauncher,
+    table=RaySettings,
+    holds_tpus=_asks_for_tpus,
+    why_no_tpus=_why_no_tpus,
+    nic_advice=(
+        "attach that network to the host; on GKE, give Ray's worker pods hostNetwork: true, or a claim of the NIC"
+        " (resourceClaims, or the networking.gke.io/interfaces annotation), but not both"
+    ),
 )

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -38,6 +39,7 @@ class Family:
         """Start a process in its own session, and in the network of the process `network` if there is one."""
 
         def prepare() -> None:
+            _forbid_core_files()
             if network:
                 _enter_network(network)
             if LINUX:
@@ -102,6 +104,16 @@ def _signal(pids: Sequence[int], *numbers: int) -> None:
         for number in numbers:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
+
+
+def _forbid_core_files() -> None:
+    """A sweep expects crashes, and each core would hold the premap. The job may raise the limit again.
+
+    Where cores are piped to a program, Linux ignores a limit of 0, and takes 1 to mean none.
+    """
+    _, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    is_piped = _read("/proc/sys/kernel/core_pattern").startswith(b"|")
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if is_piped and hard != 0 else 0, hard))
 
 
 def _enter_network(keeper: int) -> None:
