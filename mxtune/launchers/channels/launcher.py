@@ -199,6 +199,7 @@ class ChannelLauncher(ABC):
                 slice_id=slice_id,
                 worker_id=worker_id,
                 identity=identity,
+                tenancy=connection.target.handle,
             )
             for connection, (slice_id, worker_id), identity in zip(connections, places, identities, strict=True)
         )
