@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files so that a crash leaves the old or the new one."""
 
 import codecs
+import io
 import os
 import secrets
 import stat
@@ -9,35 +10,24 @@ from pathlib import Path
 from mxtune.errors import InputError
 from mxtune.units import MiB, format_size
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# Latin-1 stands for Windows-1252 too: it keeps every byte, and ftfy then reads them as they were meant.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
 
 
-def sniff_encoding(data: bytes) -> tuple[bytes, str]:
-    """The byte-order mark that `data` starts with, if any, and the encoding of what follows it."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return mark, encoding
-    head = data[:512]
-    for nulls, others, encoding in ((head[1::2], head[::2], "utf-16-le"), (head[::2], head[1::2], "utf-16-be")):
-        if nulls.count(0) > len(nulls) // 2 and 0 not in others:
-            return b"", encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        return b"", "cp1252"
-    return b"", "utf-8"
+def encoding_of(data: bytes) -> str:
+    """The name of the codec for a file, or for its first bytes. It drops any byte-order mark."""
+    import chardet  # slow to import, and --help does not need it
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, no_match_encoding="utf-8")
+    return codecs.lookup(found["encoding"] or "utf-8").name
 
 
 def decode_text(data: bytes) -> str:
-    """Text in whichever encoding an editor saved it, without its mark and with ``\\n`` line ends."""
-    mark, encoding = sniff_encoding(data)
-    return data[len(mark) :].decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    """Text in whichever encoding an editor saved it, with ``\\n`` line ends. ftfy mends a mix of encodings."""
+    import ftfy
+
+    text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), errors="replace").read()
+    return ftfy.fix_encoding(text).removeprefix("\ufeff")
 
 
 def read_bytes(path: Path, limit: int = 16 * MiB) -> bytes:
@@ -80,3 +70,7 @@ def write_atomic(path: Path, data: bytes | str) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def sniff_encoding(data: bytes) -> tuple[bytes, str]:
+    return b"", encoding_of(data)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mxtune.findings import Finding, Severity
 from mxtune.flags.flagset import FlagSet, FlagValue
-from mxtune.flags.known import NAME, changes_numerics, is_a_variable, known_kinds, names_one_launch, near_miss
+from mxtune.flags.known import NAME, changes_numerics, known_kinds, names_one_launch, near_miss
 from mxtune.flags.table import CHUNK_SIZE, PIECE_LIMIT, PREMAP, SHARD_SIZE, SHARD_TO_THRESHOLD, THRESHOLD, Flag
 from mxtune.flags.values import KINDS, repaired
 from mxtune.units import format_size
@@ -98,8 +98,6 @@ def check_flag(name: str, value: FlagValue) -> None:
     text = FlagSet({name: value}).text(name)
     if fault := name_fault(name):
         raise ValueError(fault)
-    if is_a_variable(name):
-        raise ValueError(f"{name} is a variable, not a libtpu flag; set it under [env], or try it with `compare --env`")
     if names_one_launch(name):
         raise ValueError(f"--{name} gives a host's place in a launch, which the launcher supplies; take it out")
     if rejected := value_fault(name, text):

@@ -119,8 +119,3 @@ def changes_numerics(name: str) -> bool:
 def names_one_launch(name: str) -> bool:
     """Whether a flag gives a host's place in one launch: its id, or where its peers are. Launchers supply those."""
     return _ABOUT_PLACE.search(name) is not None
-
-
-def is_a_variable(name: str) -> bool:
-    """libtpu's flags are in lower case, and variables by custom in upper."""
-    return re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) is not None

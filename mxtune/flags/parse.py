@@ -10,7 +10,7 @@ from mxtune.errors import InputError
 from mxtune.findings import Finding, Severity
 from mxtune.flags.checks import check_values, name_fault, value_fault
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.known import FAMILIES, NAME, is_a_variable, known_kinds
+from mxtune.flags.known import FAMILIES, NAME, known_kinds
 from mxtune.flags.table import SHARD_SIZE, THRESHOLD, VARIABLE
 from mxtune.flags.values import BLANKS, KINDS
 
@@ -51,8 +51,8 @@ def shown(text: str) -> str:
 
 def _sets_a_variable(text: str) -> bool:
     """A word such as ``TPU_MEGACORE=MEGACORE_DENSE``, which hides no flag."""
-    name, equals, value = text.partition("=")
-    return bool(equals) and is_a_variable(name) and name != VARIABLE and "--" not in value
+    assigns = re.match(r"[A-Z_][A-Z0-9_]*=", text) is not None
+    return assigns and not text.startswith(VARIABLE) and "--" not in text
 
 
 def is_stray_variable(finding: Finding) -> bool:

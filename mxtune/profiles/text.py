@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from mxtune.files import sniff_encoding
+from mxtune.files import encoding_of
 from mxtune.units import MiB
 
 READ_ERRORS = (OSError, EOFError, zlib.error)
@@ -33,10 +33,8 @@ def read_blocks(path: Path) -> Iterator[str]:
     with path.open("rb") as raw:
         packed = raw.peek(2)[:2] == GZIP_MARK
         file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if packed else raw
-        data = file.read1(_BLOCK)
-        mark, encoding = sniff_encoding(data[:4096])
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        data, size = data[len(mark) :] or file.read1(_BLOCK), 0
+        data, size = file.read1(_BLOCK), 0
+        decoder = codecs.getincrementaldecoder(encoding_of(data[:4096]))("replace")
         while data:
             yield decoder.decode(data)
             size += len(data)

@@ -4,6 +4,7 @@ Quoting differs with every kind of file and every level of nesting, so an edit i
 is tried on a copy, and the first is kept whose flags read back as intended.
 """
 
+import codecs
 import difflib
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mxtune.errors import InputError
-from mxtune.files import sniff_encoding, write_atomic
+from mxtune.files import encoding_of, write_atomic
 from mxtune.findings import Finding
 from mxtune.flags.emit import check_printable, pinned
 from mxtune.flags.flagset import FlagSet
@@ -241,7 +242,9 @@ def update_file(path: Path, flags: FlagSet, *, pin: bool = False, libtpu: str | 
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path} is not a plain file; name the script or manifest to update")
     data, _, kind = read_script(path)
-    mark, encoding = sniff_encoding(data)
+    mark, encoding = b"", encoding_of(data)
+    if data.startswith(codecs.BOM_UTF16_BE):  # Python's own UTF-16 would write the other byte order
+        mark, encoding = codecs.BOM_UTF16_BE, "utf-16-be"
     try:
         before = _Draft(path, kind, data[len(mark) :].decode(encoding, "surrogateescape"))
         _check_one_place(before)

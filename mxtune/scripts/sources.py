@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mxtune.errors import InputError
-from mxtune.files import decode_text, read_bytes, sniff_encoding
+from mxtune.files import decode_text, encoding_of, read_bytes
 from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.ask import Answer, ask_libtpu
 from mxtune.flags.checks import TOO_CLOSE
@@ -29,13 +29,13 @@ def _gist(outcome: Outcome) -> object:
 
 def _saved_wrongly(path: Path, data: bytes, kind: FileKind, clean: Outcome) -> list[Finding]:
     """A shell takes a byte-order mark and a carriage return for text, and an env file must be UTF-8."""
-    mark, encoding = sniff_encoding(data)
+    encoding = encoding_of(data)
     if kind not in ("shell", "env") or not clean.deliveries:
         return []
     if encoding.startswith(("utf-16", "utf-32")):
         fault, harms = f"is saved as {encoding[:6].upper()}", True
-    elif kind == "shell" and (mark or b"\r\n" in data):
-        raw = data.decode(encoding, "replace")
+    elif kind == "shell" and (encoding == "utf-8-sig" or b"\r\n" in data):
+        raw = data.decode("utf-8", "replace")
         fault = "has Windows line ends" if "\r\n" in raw else "starts with a byte-order mark"
         harms = _gist(follow(path, raw, kind)) != _gist(clean)
     else:
@@ -111,13 +111,15 @@ def diagnose_string(text: str, *, ask: bool = False, where: str = "--flags") -> 
 
 def _unread_program(outcome: Outcome, kind: FileKind) -> list[Finding]:
     """A file that gives its program no flags shows nothing of those that the program sets by itself."""
-    if outcome.deliveries or outcome.started_at is None or not outcome.resolved or kind == "env":
+    only_variables = kind == "env" or (kind == "shell" and outcome.started_at is None)
+    if outcome.deliveries or only_variables or not outcome.resolved:
         return []
     message = (
-        f"this file does not set {VARIABLE}, but the program that it starts may; check that program's own files, or"
-        " the job's log with `mxtune diagnose log`"
+        f"this file does not set {VARIABLE}, but a program that it starts or imports may; check that program's"
+        " own files, or the job's log with `mxtune diagnose log`"
     )
-    return [Finding(rule="unresolved", severity="note", where=outcome.files.where(outcome.started_at), message=message)]
+    where = outcome.files.where(outcome.started_at or 0)
+    return [Finding(rule="unresolved", severity="note", where=where, message=message)]
 
 
 def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:

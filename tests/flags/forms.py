@@ -40,5 +40,7 @@ def check(path, letters, expected=""):
         assert "unresolved" in {finding.rule for finding in diagnosis.findings}
     else:
         assert problems(diagnosis) == expected.split(), diagnosis.findings
-        assert diagnosis.status == ("problems" if expected else "ok"), diagnosis.findings
+        unread = any("starts or imports" in finding.message for finding in diagnosis.findings)
+        assert not (unread and letters)
+        assert diagnosis.status == ("problems" if expected else "inconclusive" if unread else "ok"), diagnosis.findings
     return diagnosis

@@ -65,6 +65,7 @@ def side(template, index):
         (b"", "utf-8", "\n"),
         (codecs.BOM_UTF8, "utf-8", "\r\n"),
         (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n"),
+        (codecs.BOM_UTF16_BE, "utf-16-be", "\n"),
         (b"", "cp1252", "\n"),
     ],
 )

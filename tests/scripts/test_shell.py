@@ -124,7 +124,7 @@ def test_overwriting_is_a_note(folder, script, overwrites):
 
 def test_flags_in_a_variable_that_the_job_may_pass_on_are_a_note(folder):
     diagnosis = check(written(folder, "run.sh", "export JAX_FLAGS=@A\npython3 t.py"), "")
-    assert [finding.rule for finding in diagnosis.findings] == ["wrong-variable"]
+    assert [finding.rule for finding in diagnosis.findings] == ["wrong-variable", "unresolved"]
 
 
 def test_defaults_that_were_taken_are_named(folder):
