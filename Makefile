@@ -6,12 +6,7 @@ DEMO := sweeps/quickstart.toml
 .PHONY: demo test test-libtpu lint
 
 demo: $(VENV)/.demo
-	@if $(BIN)/mxtune sweep $(DEMO) --dry-run >/dev/null; then \
-		$(BIN)/mxtune sweep $(DEMO); \
-	else \
-		echo "The real runtime cannot run here, so the demo falls back on the simulated engine." >&2; \
-		$(BIN)/mxtune sweep $(DEMO) --engine simulated; \
-	fi
+	$(BIN)/mxtune sweep $(DEMO)
 
 # Three workers, even on two cores, since many tests wait on a launcher.
 test: $(VENV)/.dev
