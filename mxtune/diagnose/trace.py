@@ -10,6 +10,7 @@ from mxtune.diagnose.trace_rules import coverage
 from mxtune.diagnose.trace_rules.cold_start import cold_start
 from mxtune.diagnose.trace_rules.dcn_hidden import dcn_hidden
 from mxtune.diagnose.trace_rules.dma_delay import dma_delay
+from mxtune.diagnose.trace_rules.exposed import dcn_exposed, dcn_json, exposure
 from mxtune.diagnose.trace_rules.job import Profiled
 from mxtune.diagnose.trace_rules.large_transfer import large_transfer
 from mxtune.diagnose.trace_rules.memory_copy import memory_copy
@@ -23,6 +24,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.profiles.cache import ReadCache
+from mxtune.profiles.captures import split_runs
 from mxtune.profiles.collectives import merge_collectives, slice_count
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile
 from mxtune.profiles.read import read_profiles
@@ -34,7 +36,6 @@ RULES = (
     premap_remap,
     memory_copy,
     straggler,
-    dcn_hidden,
     dma_delay,
     reduction_latency,
     large_transfer,
@@ -63,6 +64,7 @@ def premap_evidence(profiles: Sequence[HostProfile], flags: FlagSet) -> PremapEv
 
 
 def _host_json(host: HostProfile) -> dict[str, Any]:
+    exposed = host.split.exposed if host.split else None
     return {
         "name": host.name,
         "steps": host.steps,
@@ -72,6 +74,10 @@ def _host_json(host: HostProfile) -> dict[str, Any]:
         "memory_copies": host.copies.count,
         "step_seconds": host.step_seconds,
         "step_source": host.step_source,
+        "exposed_seconds": None if exposed is None else float(exposed.mean()),
+        "bytes_per_second": host.split.bytes_per_second if host.split else None,
+        "devices": host.devices,
+        "device_ops": host.has_device_ops,
         "events": host.events,
         "file": host.path,
     }
@@ -90,6 +96,7 @@ def _collective_json(each: CollectiveStats, slices: int | None) -> dict[str, Any
         "pieces": each.pipeline.pieces,
         "algorithm_bytes_per_second": rate,
         "bus_bytes_per_second": rate * sent if rate and sent else None,
+        "host_bus_bytes_per_second": rate * sent * each.devices if rate and sent else None,
     }
 
 
@@ -105,7 +112,9 @@ def diagnose_profiles(
     libtpu: str | None = None,
     slack: Slack | None = None,
 ) -> Diagnosis:
-    """`flags` is what the job ran with, or empty where that is not known."""
+    """`flags` is what the job ran with, or empty where that is not known. Of several runs, the first is taken."""
+    runs = split_runs(profiles)
+    profiles = runs[0]
     read = [host for host in profiles if not host.error]
     hosts = [host for host in read if host.multislice]
     job = Profiled(
@@ -115,20 +124,24 @@ def diagnose_profiles(
         flags=flags,
         budget=budget,
         libtpu=libtpu,
-        slack=slack,
     )
-    gaps = coverage.gaps(profiles)
+    gaps = [*coverage.several_runs(runs), *coverage.gaps(profiles)]
     on_hosts = diagnose_profiled_hosts(
         {host.name: host.configs for host in read if host.configs},
         {host.name: host.flows for host in read if host.flows},
     )
+    by_rules = [found for rule in RULES for found in rule(job)]
+    exposed = exposure(job)
+    cost = [*dcn_exposed(job, exposed, by_rules), *dcn_hidden(exposed)] if exposed else []
     return Diagnosis(
-        findings=(*gaps, *coverage.remarks(profiles), *(found for rule in RULES for found in rule(job)), *on_hosts),
+        findings=(*gaps, *cost, *by_rules, *on_hosts, *coverage.remarks(profiles)),
         conclusive=bool(hosts) and not gaps,
         details={
             "multislice": bool(hosts),
             "slices": job.slices,
             "measured_on": next((host.measured_on for host in read if host.measured_on), None),
+            "tpu": next((host.generation.name for host in read if host.generation), None),
+            "dcn": dcn_json(job, exposed, by_rules) if exposed else None,
             "hosts": list(map(_host_json, read)),
             "collectives": [_collective_json(each, job.slices) for each in job.collectives],
             "xprof": _slack_json(slack) if slack else None,
@@ -145,7 +158,10 @@ def diagnose_paths(
     hosts: Sequence[str] = (),
     cache: ReadCache | None = None,
 ) -> tuple[list[HostProfile], Diagnosis]:
-    """Read profiles and diagnose them, with XProf's slack and stall where it can give them."""
+    """The hosts of one run and their diagnosis, with XProf's slack and stall where it can give them."""
     profiles = read_profiles(paths, hosts=hosts, cache=cache)
-    budget, slack = profiled_budget(profiles, ram, reserved), read_slack(profiles, cache)
-    return profiles, diagnose_profiles(profiles, flags=flags, budget=budget, slack=slack)
+    runs = split_runs(profiles)
+    runs.sort(key=lambda run: not any(Path(host.path).is_relative_to(paths[0]) for host in run))  # `flags` are its
+    run, profiles = runs[0], [host for each in runs for host in each]
+    budget, slack = profiled_budget(run, ram, reserved), read_slack(run, cache)
+    return run, diagnose_profiles(profiles, flags=flags, budget=budget, slack=slack)

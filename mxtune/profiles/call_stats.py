@@ -64,9 +64,9 @@ def _calls_per_step(step_numbers: Ints, steps: int, devices: int) -> float:
 
 
 def collective_stats(
-    calls: Calls, actions: Actions, steps: Steps, dtypes: Mapping[tuple[str, int], str]
+    calls: Calls, actions: Actions, steps: Steps, dtypes: Mapping[tuple[str, int], str], stands_for: float
 ) -> list[CollectiveStats]:
-    """The `MOST_COLLECTIVES` that take the most time, costliest first."""
+    """The `MOST_COLLECTIVES` that take the most time, costliest first. Each device shown `stands_for` so many."""
     if not len(calls.kinds):
         return []
     per_call = _per_call(calls, actions)
@@ -91,6 +91,7 @@ def collective_stats(
                 count=round(len(rows) / device_count),
                 calls_per_step=_calls_per_step(step_numbers[rows], steps.count, device_count),
                 in_flight=int(np.sort(running[rows])[len(rows) * 3 // 4]),
+                devices=round(device_count * stands_for),
                 median_seconds=median(seconds[rows]) or 0.0,
                 first_seconds=float(seconds[rows[0]]),
                 later_seconds=median(later),

@@ -6,22 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mxtune.profiles.device_ops import DeviceOps
 from mxtune.profiles.events import Kind, Trace
-from mxtune.profiles.hlo.transfers import (
-    RENDEZVOUS,
-    SLICE_STRIDE,
-    Transfer,
-    op_name,
-    read_target,
-    read_transfer,
-    transfer_type,
-)
+from mxtune.profiles.hlo.transfers import MOST_SLICES, SLICE_STRIDE, op_name
 from mxtune.profiles.intervals import Floats, Ints, latest_before, reduce_by
 
 ACTIONS = ("DeviceToHost", "NetworkSend", "NetworkReceive", "Compute", "HostToDevice")
 READ, SEND, RECEIVE = range(3)  # indices into ACTIONS
-
-_MOST_SLICES = 100_000
 
 
 def _ints() -> Ints:
@@ -54,6 +45,7 @@ class Actions:
     starts: Floats
     ends: Floats
     bytes: Floats
+    sent_at: Floats  # when a receive's message left its sender; NaN where the profile does not say
     pieces: Floats  # for each call, not each action: how many its buffers' names show
 
 
@@ -88,7 +80,7 @@ def plane_calls(trace: Trace) -> Calls:
 
 def _devices(text: str) -> list[int]:
     numbers = map(int, re.findall(r"\d{1,18}", text))
-    return [number for number in numbers if number < _MOST_SLICES * SLICE_STRIDE]
+    return [number for number in numbers if number < MOST_SLICES * SLICE_STRIDE]
 
 
 def _peer_slices(trace: Trace, rows: Ints) -> list[Floats]:
@@ -96,7 +88,7 @@ def _peer_slices(trace: Trace, rows: Ints) -> list[Floats]:
     sources = trace.numbers("transfer_source", rows)
     bounds = trace.parsed("transfer_destinations", rows, lambda x: min(_devices(x)), lambda x: max(_devices(x)))
     slices = (np.floor(np.fmax(sources, each) / SLICE_STRIDE) for each in bounds)
-    return [np.where(each < _MOST_SLICES, each, np.nan) for each in slices]
+    return [np.where(each < MOST_SLICES, each, np.nan) for each in slices]
 
 
 def _buffer_bytes(buffers: str) -> float:
@@ -144,42 +136,20 @@ def plane_actions(trace: Trace, calls: Calls) -> tuple[Actions, int, bool | None
         starts=starts[kept],
         ends=ends[kept],
         bytes=sizes[kept],
+        sent_at=ends[kept] - np.maximum(trace.numbers("network_transport_latency_us", rows[kept]), 0) * 1e-6,
         pieces=reduce_by(np.fmax, owners[named], pieces[named], len(calls.rows)),
     )
     crosses = bool((transfers & ~at_home).any()) if transfers.any() else None
     return actions, int(np.fmax.reduce(highest, initial=0)), crosses
 
 
-def device_sends(trace: Trace) -> tuple[dict[int, Transfer], int]:
-    """The TPU ops that start a DCN collective, by index of name, and the highest slice that they name."""
-    sends, highest_slice = {}, 0
-    for index, op in trace.ops.items():
-        if transfer_type(op) and (target := read_target(op)).group != 1 and (transfer := read_transfer(op)):
-            sends[index], highest_slice = transfer, max([highest_slice, *target.slices])
-    return sends, min(highest_slice, _MOST_SLICES)
-
-
-def device_calls(trace: Trace, sends: dict[int, Transfer]) -> Calls:
-    """A call runs from a ``send`` to the end of the ``recv-done`` that shares its rendezvous.
-
-    A ``recv-done`` may name only its channel, which is that of a ``recv`` that names the rendezvous.
-    """
-    rows = trace.rows(Kind.OP)
-    by_channel = {op.attribute("channel_id"): name for op in trace.ops.values() if (name := op.attribute(RENDEZVOUS))}
-    numbers: dict[str, int] = {}
-    meetings, is_done = np.zeros(len(trace.name_texts), np.int64), np.zeros(len(trace.name_texts), bool)
-    for index, op in trace.ops.items():
-        channel = op.attribute("channel_id")
-        meetings[index] = numbers.setdefault(op.attribute(RENDEZVOUS) or by_channel.get(channel, channel), len(numbers))
-        is_done[index] = op.opcode == "recv-done"
-    begun, done = rows[np.isin(trace.names[rows], list(sends))], rows[is_done[trace.names[rows]]]
-    pairs = latest_before(
-        meetings[trace.names[done]], trace.ends[done], meetings[trace.names[begun]], trace.starts[begun]
-    )
-    pairs, firsts = np.unique(pairs, return_index=True)
-    begun, done = begun[pairs[pairs >= 0]], done[firsts[pairs >= 0]]
-    op_names = sorted({send.op for send in sends.values()})
-    chosen = [sends[index] for index in trace.names[begun].tolist()]
-    ops = np.array([op_names.index(send.op) for send in chosen], np.int64)
-    sizes = np.array([send.bytes for send in chosen], np.float64)
-    return _calls(trace, begun, ops, op_names, sizes, np.zeros(len(begun), np.int64), trace.ends[done])
+def device_calls(trace: Trace, ops: DeviceOps) -> Calls:
+    """A call runs from a ``send`` to the end of the first ``recv-done`` that answers it."""
+    done = np.flatnonzero(ops.closes & (trace.starts[ops.leaders] <= trace.starts[ops.rows]))
+    begun, firsts = np.unique(ops.leaders[done], return_index=True)
+    done = done[firsts]
+    op_names = sorted({each.op for each in ops.transfers})
+    names = np.array([op_names.index(each.op) for each in ops.transfers], np.int64)
+    sizes = np.array([each.bytes for each in ops.transfers], np.float64)
+    kinds, devices = ops.kinds[done], np.zeros(len(begun), np.int64)
+    return _calls(trace, begun, names[kinds], op_names, sizes[kinds], devices, trace.ends[ops.rows[done]])

@@ -3,18 +3,17 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxtune.profiles.hlo.syntax import Instruction, parse_instruction
 from mxtune.profiles.intervals import Floats, Ints
 
 EPOCH_SECONDS = 1e8  # a later time counts from 1970, and an earlier one from the start of the profile
-OPS_PLANE = "/device:TPU:0"  # every device of a host runs the same program
+TPU_PLANE = re.compile(r"/device:TPU:(\d{1,6})")  # all run the same program, so only the first one's ops are read
+OPS_LINE = "XLA Ops"  # what the device itself runs. "Async XLA Ops" spans transfers, during which it need not wait
 _TEXTS_AT_ONCE = 16_384
 
 
@@ -36,6 +35,7 @@ class Kind(IntEnum):
     DEVICE_STEP = 12
     MODULE = 13  # one run of a compiled program
     CPU_CALL = 14  # the runtime starts a collective on a CPU
+    OTHER_OP = 15  # kept only to show where the record of a TPU's ops starts and ends
 
 
 _NAMES = re.compile(
@@ -46,22 +46,30 @@ _NAMES = re.compile(
     r"|(?P<ACTIVATE>Graph::Activate$)"
     r"|(grpc_core::)?Grpc((?P<CONFIG>SystemConfig)|(?P<FLOW>FlowWriteMetrics))Trace"
     r"|(?P<CALL>device_\d{1,18}_gid_)"
-    r"|(?P<ACTION>(DeviceToHost|NetworkSend|NetworkReceive|Compute|HostToDevice) END$)"
-    r"|(?P<OP>%?(send|recv)(-done)?[.\d]*( = |$))",
+    r"|(?P<ACTION>(DeviceToHost|NetworkSend|NetworkReceive|Compute|HostToDevice) END$)",
     re.IGNORECASE,
 )
+_TRANSFER = re.compile(r"^%?(send|recv)(-done)?[.\d]*$|[)\]}] (send|recv)(-done)?\(")
 LINE_KINDS = {"Steps": Kind.DEVICE_STEP, "XLA Modules": Kind.MODULE}
 STEP_STAT = "step_num"
 STATS = (
     *(STEP_STAT, "size", "buffer_size", "collective_type", "input_size", "graph_key", "hlo_module"),
     *("action_duration_ns", "buffer_sizes", "transfer_destinations", "transfer_source", "op_id"),
+    *("network_transport_latency_us", "source"),
 )
-KINDS_WITH_STATS = (Kind.MAP, Kind.COPY, Kind.CALL, Kind.ACTION, Kind.HOST_STEP, Kind.CPU_CALL)
+PLANE_STATS = ("device_type_string", "profile_start_time", "profile_stop_time")
+KINDS_WITH_STATS = (Kind.MAP, Kind.COPY, Kind.CALL, Kind.ACTION, Kind.HOST_STEP, Kind.CPU_CALL, Kind.OP)
 
 
 def kind_of(name: str) -> Kind:
     match = _NAMES.match(name)
     return Kind[next(group for group, text in match.groupdict().items() if text)] if match else Kind.NONE
+
+
+def kind_of_op(name: str) -> Kind:
+    """A TPU's op is named by its line of HLO, or else by the instruction's name alone."""
+    may_be = "send" in name or "recv" in name  # far quicker than the search
+    return Kind.OP if may_be and _TRANSFER.search(name) else Kind.NONE
 
 
 class Stat(NamedTuple):
@@ -87,17 +95,14 @@ class Trace:
     texts: Callable[[Ints], list[str]]  # by code
     all_stats: Callable[[int], Mapping[str, Any]]  # of a CONFIG or FLOW row
     has_hlo: bool = False
+    tpus: int = 0  # how many have a plane
+    hostnames: tuple[str, ...] = ()
+    plane_stats: Mapping[str, Any] = field(default_factory=dict)  # those of `PLANE_STATS`
     warnings: tuple[str, ...] = ()
     truncated: str | None = None
 
     def rows(self, *kinds: Kind) -> Ints:
         return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
-
-    @cached_property
-    def ops(self) -> dict[int, Instruction]:
-        """The TPU's sends and receives, which are named by their lines of HLO, by index of name."""
-        texts = ((index, text) for index, text in enumerate(self.name_texts) if text and kind_of(text) == Kind.OP)
-        return {index: op for index, text in texts if (op := parse_instruction(text))}
 
     def _stat(self, name: str, rows: Ints) -> tuple[Floats, Ints]:
         numbers, codes = np.full(len(rows), np.nan), np.full(len(rows), -1)

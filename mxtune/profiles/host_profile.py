@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from mxtune.profiles.intervals import Floats
-from mxtune.units import KiB
+from mxtune.reference import TpuGeneration, find_generation
+from mxtune.units import KiB, MiB
 
 MOST_STEPS = 500
 MOST_SPANS = 400
@@ -16,6 +17,7 @@ MOST_MOMENTS = 16
 MOST_FLOW_EVENTS = 128
 TINY_MAP = 64 * KiB  # every execution on a TPU maps a few bytes of its own
 TINY_COPY = 8 * KiB  # a healthy runtime copies each message under about this size
+TINY_COLLECTIVE = MiB  # up to this much for each device, latency takes about as long as the bytes do on a TPU's DCN
 
 StepSource = Literal["steps", "step_num", "modules", "collectives"]
 
@@ -59,6 +61,7 @@ class CollectiveStats:
     count: int
     calls_per_step: float
     in_flight: int
+    devices: int  # how many of the host's run it
     median_seconds: float
     first_seconds: float
     later_seconds: float | None  # the median after the first call, and
@@ -103,6 +106,32 @@ class StepTable:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Wait:
+    """The device's waits for one op at one size, in a mean step. The HLO op is the one that it waits in longest."""
+
+    op: str
+    bytes: int
+    seconds: float
+    hlo_op: str
+    source: str | None  # FILE:LINE
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StepSplit:
+    """Where the time goes, with a row for each of the first `MOST_STEPS` whole steps of steady state."""
+
+    seconds: Floats
+    dcn: Floats  # with a collective under way, whether or not the device waits for it
+    exposed: Floats | None  # of that, with the device waiting. None where the profile lacks its transfer ops
+    idle: Floats  # between the device's programs
+    late: Floats  # with this host's data sent, and no peer yet sending its own
+    waits: tuple[Wait, ...] = ()  # the longest first
+    tiny_calls: float = 0.0  # in a mean step, of `TINY_COLLECTIVE` at the most
+    tiny_exposed: float = 0.0
+    bytes_per_second: float | None = None  # what the host sends while collectives run; tiny ones count only if alone
+
+
+@dataclass(frozen=True, kw_only=True)
 class HostProfile:
     """One host. With `error`, its file could not be read, and only `name`, `path` and `remarks` hold."""
 
@@ -112,19 +141,27 @@ class HostProfile:
     remarks: tuple[str, ...] = ()  # on how this file was chosen
     truncated: str | None = None
     measured_on: Literal["emulation", "simulation"] | None = None  # None: nothing marks it as either
+    runtime: Literal["open", "libtpu"] | None = None  # of an emulation
     events: int | None = None  # not counted in a large XSpace
+    hostname: str | None = None  # as the file itself has it
+    captured: tuple[float, float] | None = None  # from when until when, in seconds since 1970
+    device_type: str | None = None  # such as "TPU v6 Lite"
 
     multislice: bool = False
     has_transport_events: bool = False
+    has_tpu: bool = False
+    has_device_ops: bool = False
     has_slack_inputs: bool = False  # all that XProf needs for its slack and stall
     slice: int | None = None  # from 1
     slices: int = 0  # the highest slice that this host's transfers name
-    devices: int = 0
+    devices: int = 0  # the host's, of which the profile may show fewer
+    first_device: int | None = None  # the lowest of MegaScale's ids, which no two hosts of a job share
 
     steps: int = 0
     step_source: StepSource | None = None
     step_seconds: float | None = None
     step_table: StepTable = field(default_factory=StepTable)
+    split: StepSplit | None = None  # None without a steady state
 
     maps: Symptom = Symptom()
     tiny_maps: int = 0
@@ -139,3 +176,8 @@ class HostProfile:
     timeline: Timeline | None = None
     configs: tuple[Mapping[str, Any], ...] = ()
     flows: tuple[Mapping[str, Any], ...] = ()
+
+    @property
+    def generation(self) -> TpuGeneration | None:
+        """Of the TPUs, real or modelled. None for an emulation, whatever it calls its devices."""
+        return None if self.measured_on == "emulation" else find_generation(self.device_type or "")

@@ -36,6 +36,19 @@ def covered(groups: Ints, starts: Floats, ends: Floats, count: int) -> Floats:
     return np.bincount(groups[order], fresh, count).astype(np.float64)
 
 
+def covered_within(starts: Floats, ends: Floats, lows: Floats, highs: Floats) -> Floats:
+    """For each window from a low to a high, the time in it during which at least one interval runs."""
+    if not len(starts):
+        return np.zeros(len(lows))
+    order = np.argsort(starts, kind="stable")
+    reached = np.maximum.accumulate(ends[order])
+    fresh_from = np.maximum(starts[order], np.append(-np.inf, reached[:-1]))
+    totals = np.cumsum(reached - fresh_from)
+    times = np.stack([fresh_from, reached], axis=1).ravel()
+    so_far = np.stack([np.append(0, totals[:-1]), totals], axis=1).ravel()
+    return np.asarray(np.interp(highs, times, so_far) - np.interp(lows, times, so_far), np.float64)
+
+
 def running_at_middle(groups: Ints, starts: Floats, ends: Floats) -> Ints:
     """For each interval, how many of its group run halfway through it, itself included."""
     starts, ends = _side_by_side(groups, starts, ends)

@@ -22,7 +22,7 @@ _SUFFIXES = re.compile(r"(\.(xplane|trace|pb|json|riegeli|gz))+$", re.IGNORECASE
 _RUN_TIME = re.compile(r"\d{4}(_\d\d){5}")
 _LAUNCH = re.compile(r".*/launches/\d+/")
 _EXPORT = "perfetto_trace"  # the events of a host that has files of its own
-_SAME_CAPTURE_SECONDS = 120  # each host may name the folder by its own clock
+SAME_CAPTURE_SECONDS = 120  # each host may name the folder by its own clock
 _MOST_REMOTE_PEEKS = 100
 
 
@@ -39,12 +39,12 @@ def is_remote(path: str) -> bool:
     return bool(re.match(r"[a-z][\w+:]*://", path))
 
 
-def _host(path: str) -> str:
+def host_of(path: str) -> str:
     name = posixpath.basename(re.split(r"\?|::[^\]]*$", path)[0] if is_remote(path) else path)
     return _SUFFIXES.sub("", name) or name
 
 
-def _folder(path: str) -> str:
+def folder_of(path: str) -> str:
     return posixpath.dirname(re.sub(r"::[^\]]*$", "", path) if is_remote(path) else os.path.abspath(path))
 
 
@@ -92,16 +92,22 @@ def _remote_files(url: str) -> list[str] | None:
     return [path if is_web else f"{scheme}://{path}{'::' * bool(outer)}{outer}" for path in found]
 
 
-def _run_time(folder: str) -> float | None:
+def run_time(folder: str) -> float | None:
     with suppress(ValueError, OverflowError):
         if match := _RUN_TIME.search(posixpath.basename(folder)):
             return datetime.strptime(match[0], "%Y_%m_%d_%H_%M_%S").timestamp()
     return None
 
 
+def launch_of(folder: str) -> str | None:
+    """The folder of the sweep's launch that this one lies in."""
+    match = _LAUNCH.match(f"{folder}/")
+    return match[0] if match else None
+
+
 def _first_launch(folders: list[str]) -> list[str]:
     """Where all lie in a sweep's launches, those of the first, which is its baseline; or else all."""
-    launches = {folder: match[0] for folder in folders if (match := _LAUNCH.match(f"{folder}/"))}
+    launches = {folder: launch for folder in folders if (launch := launch_of(folder))}
     if len(launches) < len(folders):
         return folders
     first = min(launches.values(), key=_natural)
@@ -110,8 +116,8 @@ def _first_launch(folders: list[str]) -> list[str]:
 
 def _identity(path: str) -> tuple[str, str]:
     """What two captures of one host share. Hosts with one name, such as ``localhost``, differ by where they write."""
-    folder, host = _folder(path), _host(path)
-    if _run_time(folder):
+    folder, host = folder_of(path), host_of(path)
+    if run_time(folder):
         return posixpath.dirname(folder), host
     return folder if host in ("trace", _EXPORT) else "", host
 
@@ -123,26 +129,26 @@ def _one_capture(root: str, files: list[str]) -> tuple[list[str], tuple[str, ...
     """
     folders: dict[str, list[str]] = defaultdict(list)
     for path in files:
-        folders[_folder(path)].append(path)
+        folders[folder_of(path)].append(path)
     for folder, paths in folders.items():
-        folders[folder] = [path for path in paths if _host(path) != _EXPORT] or paths
+        folders[folder] = [path for path in paths if host_of(path) != _EXPORT] or paths
     candidates = _first_launch(list(folders))
-    newest, *others = sorted(candidates, key=lambda each: (_run_time(each) or 0, _natural(each)), reverse=True)
+    newest, *others = sorted(candidates, key=lambda each: (run_time(each) or 0, _natural(each)), reverse=True)
     chosen, hosts = [newest], set(map(_identity, folders[newest]))
     for folder in others:
-        times = _run_time(newest), _run_time(folder)
-        apart = abs(times[0] - times[1]) > _SAME_CAPTURE_SECONDS if times[0] and times[1] else False
+        times = run_time(newest), run_time(folder)
+        apart = abs(times[0] - times[1]) > SAME_CAPTURE_SECONDS if times[0] and times[1] else False
         if not apart and hosts.isdisjoint(map(_identity, folders[folder])):
             chosen.append(folder)
             hosts.update(map(_identity, folders[folder]))
     files = [path for folder in chosen for path in folders[folder]]
     if len(chosen) == len(folders):
         return files, ()
-    which = "the newest" if _run_time(newest) else "the last by name"
+    which = "the newest" if run_time(newest) else "the last by name"
     remark = (
         f"Read {posixpath.dirname(files[0]) or '.'}, {'the first launch' if len(candidates) < len(folders) else which},"
         f" and passed over {counted(len(folders) - len(chosen), 'other folder')} of profiles under {root}."
-        " Name a folder to read that one."
+        " Name a folder to read that one, or give two to mxtune diff."
     )
     return files, (remark,)
 
@@ -169,18 +175,20 @@ def _preference(path: str) -> tuple[bool, bool, bool, str]:
 def _with_distinct_names(sources: list[Source]) -> list[Source]:
     """Hosts of one name from different folders are told apart by what differs in their paths."""
     counts = Counter(source.name for source in sources)
-    alike = [_folder(source.files[0]).split("/") for source in sources if counts[source.name] > 1]
+    alike = [folder_of(source.files[0]).split("/") for source in sources if counts[source.name] > 1]
     common = set.intersection(*(set(enumerate(parts)) for parts in alike)) if alike else set()
 
     def renamed(source: Source) -> Source:
-        parts = [part for index, part in enumerate(_folder(source.files[0]).split("/")) if (index, part) not in common]
+        parts = [
+            part for index, part in enumerate(folder_of(source.files[0]).split("/")) if (index, part) not in common
+        ]
         return replace(source, name="/".join([*parts, source.name]))
 
     return [renamed(source) if counts[source.name] > 1 else source for source in sources]
 
 
 def _matches(source: Source, patterns: Sequence[str]) -> bool:
-    names = source.name, _host(source.files[0])
+    names = source.name, host_of(source.files[0])
     return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
@@ -193,7 +201,7 @@ def locate(paths: Sequence[str | Path], hosts: Sequence[str] = ()) -> list[Sourc
         for path in sorted(files, key=lambda path: (os.path.islink(path), path)):
             if (real := path if is_remote(path) else os.path.realpath(path)) not in seen:
                 seen.add(real)
-                source = found.get(key := (_folder(path), _host(path)), Source(key[1], (), remarks))
+                source = found.get(key := (folder_of(path), host_of(path)), Source(key[1], (), remarks))
                 found[key] = replace(source, files=tuple(sorted((*source.files, path), key=_preference)))
     named = {folder for folder, host in found if host != _EXPORT}
     sources = [source for (folder, host), source in found.items() if host != _EXPORT or folder not in named]

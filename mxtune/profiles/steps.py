@@ -67,12 +67,15 @@ def _phases(series: list[_Repeats]) -> Iterator[list[_Repeats]]:
         yield phase
 
 
+def _series(keys: Ints, starts: Floats, ends: Floats) -> list[_Repeats]:
+    order = np.argsort(starts, kind="stable")
+    return [(starts[order[rows]], ends[order[rows]]) for rows in members(keys[order]) if len(rows) > 1]
+
+
 def _repeated(
     source: StepSource, keys: Ints, starts: Floats, ends: Floats, anchor: Callable[[list[_Repeats]], _Repeats]
 ) -> Steps:
-    order = np.argsort(starts, kind="stable")
-    series = [(starts[order[rows]], ends[order[rows]]) for rows in members(keys[order]) if len(rows) > 1]
-    phases = list(_phases(series))
+    phases = list(_phases(_series(keys, starts, ends)))
     if not phases:
         return Steps()
     marks = [anchor(phase)[0] for phase in phases]
@@ -87,9 +90,14 @@ def _repeated(
     return Steps(source, np.concatenate(marks), np.concatenate(stretch_ends), numbers)
 
 
+def _running_time(repeats: _Repeats) -> float:
+    starts, ends = repeats
+    return float((ends - starts).sum())
+
+
 def _longest_running(phase: list[_Repeats]) -> _Repeats:
     """Of a phase's programs, the step is the one that takes the time."""
-    return max(phase, key=lambda each: float((each[1] - each[0]).sum()))
+    return max(phase, key=_running_time)
 
 
 def _once_a_step(phase: list[_Repeats]) -> _Repeats:
@@ -130,3 +138,39 @@ def find_steps(trace: Trace, calls: Calls) -> Steps:
             return steps
         best = best if best.count or not steps.count else steps
     return best
+
+
+def _periods(source: StepSource, anchors: list[_Repeats], runs_a_step: int = 1) -> Steps:
+    """From each run of an anchor to the next. The last run is given the usual gap after it."""
+    limits = [*(starts[0] for starts, _ in anchors[1:]), np.inf]
+    lows, highs = [], []
+    for (starts, ends), limit in zip(anchors, limits, strict=True):
+        gap = max(float(np.median(starts[1:] - ends[:-1])), 0)
+        edges = np.append(starts, min(ends[-1] + gap, limit))[::runs_a_step]
+        lows.append(edges[:-1])
+        highs.append(edges[1:])
+    numbers = np.concatenate([np.arange(len(each)) for each in lows])
+    return Steps(source, np.concatenate(lows), np.concatenate(highs), numbers)
+
+
+def device_steps(trace: Trace, found: Steps) -> Steps:
+    """The steps as the device ran them, or else those `found`.
+
+    A host's marks will not do for the device's waits: it dispatches a step at once, and runs ahead of the device.
+    """
+    rows = _fullest_line(trace, Kind.DEVICE_STEP)
+    marked = _series(np.zeros(len(rows), np.int64), trace.starts[rows], trace.ends[rows])
+    if marked:
+        return _periods("steps", marked)
+
+    rows = _fullest_line(trace, Kind.MODULE)
+    phases = _phases(_series(trace.names[rows], trace.starts[rows], trace.ends[rows]))
+    anchors = [_longest_running(phase) for phase in phases]
+    if not anchors:
+        return found
+    runs = len(_longest_running(anchors)[0])
+    # A benchmark repeats each of its programs equally often. Other phases, such as an evaluation, are not the step.
+    anchors = [each for each in anchors if len(each[0]) == runs]
+    # With gradient accumulation a program runs several times in each marked step. One run may be left from before.
+    runs_a_step = int((runs - 1) / found.count + 0.5) if found.source == "step_num" and found.count > 1 else 1
+    return _periods("modules", anchors, max(runs_a_step, 1))

@@ -7,22 +7,18 @@ import numpy as np
 
 from mxtune.profiles import host_profile
 from mxtune.profiles.call_stats import collective_stats, moments, sample, timeline
-from mxtune.profiles.calls import (
-    RECEIVE,
-    Actions,
-    Calls,
-    device_calls,
-    device_sends,
-    plane_actions,
-    plane_calls,
-)
+from mxtune.profiles.calls import RECEIVE, Actions, Calls, device_calls, plane_actions, plane_calls
+from mxtune.profiles.device_ops import device_ops
 from mxtune.profiles.events import Kind, Trace
 from mxtune.profiles.hlo.transfers import SLICE_STRIDE
 from mxtune.profiles.host_profile import HostProfile, StepTable, Symptom
 from mxtune.profiles.intervals import Floats, Ints, covered, latest_before, median
+from mxtune.profiles.split import split_steps
 from mxtune.profiles.steps import Steps, find_steps
+from mxtune.reference import find_generation
 
 SIMULATED_MARK = "Simulated by mxtune"  # starts a warning in the XSpace
+EMULATED_MARK = "Emulated by mxtune"  # likewise, for the open runtime
 
 _HUMAN_SIZE = re.compile(r"\s*([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _NESTING_SLACK = 2e-9  # JSON rounds times
@@ -122,44 +118,79 @@ def _align_clocks(trace: Trace) -> None:
         trace.ends[moved] += gap
 
 
-def _measured_on(trace: Trace, calls: Calls) -> Literal["emulation", "simulation"] | None:
+class _Origin(NamedTuple):
+    measured_on: Literal["emulation", "simulation"] | None = None
+    runtime: Literal["open", "libtpu"] | None = None
+
+
+def _origin(trace: Trace, calls: Calls) -> _Origin:
     if any(warning.startswith(SIMULATED_MARK) for warning in trace.warnings):
-        return "simulation"
+        return _Origin("simulation")
+    if any(warning.startswith(EMULATED_MARK) for warning in trace.warnings):
+        return _Origin("emulation", "open")
     on_cpu = len(trace.rows(Kind.CPU_CALL)) or "xla_cpu" in trace.labels("hlo_module", calls.rows)[1]
-    return "emulation" if on_cpu else None
+    return _Origin("emulation", "libtpu") if on_cpu else _Origin()
+
+
+def _captured(trace: Trace) -> tuple[float, float] | None:
+    start, stop = (trace.plane_stats.get(name) for name in ("profile_start_time", "profile_stop_time"))
+    if isinstance(start, int) and isinstance(stop, int) and 0 < start <= stop:
+        return start * 1e-9, stop * 1e-9
+    return None
+
+
+def _host_devices(shown: int, in_slice: int, device_type: str) -> int:
+    """A profile may hold only some of a host's devices. A host has four chips or more, unless its slice has fewer."""
+    generation = find_generation(device_type)
+    return max(shown, min(in_slice, 4 * (generation.devices_per_chip if generation else 1)))
 
 
 def summarise(trace: Trace) -> HostProfile:
     """The caller fills in `name`, `path` and `remarks`."""
     _align_clocks(trace)
-    calls, (sends, highest_in_ops) = plane_calls(trace), device_sends(trace)
+    calls = plane_calls(trace)
     actions, highest_in_actions, crosses = plane_actions(trace, calls)
     has_transport_events = len(trace.rows(Kind.SEND, Kind.RECEIVE)) > 0
-    multislice = bool(sends) or (has_transport_events if crosses is None else crosses)
-    measured_on, devices = _measured_on(trace, calls), np.unique(calls.devices)
-    own_slice = int(devices[0]) // SLICE_STRIDE if len(devices) else 0
-    if sends and not len(devices):  # there is no Megascale plane, as in a JSON export
-        calls = device_calls(trace, sends)
+    seen_on_host = has_transport_events if crosses is None else crosses
+    ops = device_ops(trace, seen_on_host)
+    multislice = seen_on_host or len(ops.rows) > 0
+    origin, device_ids = _origin(trace, calls), np.unique(calls.devices).tolist()
+    own_slice = device_ids[0] // SLICE_STRIDE if device_ids else 0
+    slices = max(highest_in_actions, ops.slices, own_slice)
+    if ops.described and not device_ids:  # there is no Megascale plane, as in a JSON export
+        calls = device_calls(trace, ops)
+
+    device_type = str(trace.plane_stats.get("device_type_string", ""))[:100]
+    devices = _host_devices(max(len(device_ids), trace.tpus), ops.slice_devices, device_type)
+    stands_for = max(devices, 1) / max(len(device_ids), 1)
     steps = find_steps(trace, calls)
-    dtypes = {(send.op, send.bytes): send.dtype for send in sends.values()}
-    collectives = collective_stats(calls, actions, steps, dtypes) if multislice else []
+    dtypes = {(each.op, each.bytes): each.dtype for each in ops.transfers}
+    collectives = collective_stats(calls, actions, steps, dtypes, stands_for) if multislice else []
     (maps, map_sizes, tiny_maps), copies = _maps(trace), _copies(trace)
     flows = trace.rows(Kind.FLOW)
     flows = flows[np.argsort(trace.starts[flows], kind="stable")]
     return HostProfile(
         truncated=trace.truncated,
-        measured_on=measured_on,
+        measured_on=origin.measured_on,
+        runtime=origin.runtime,
         events=trace.total_events,
+        hostname=trace.hostnames[0][:300] if trace.hostnames else None,
+        captured=_captured(trace),
+        device_type=device_type or None,
         multislice=multislice,
         has_transport_events=has_transport_events,
-        has_slack_inputs=multislice and trace.has_hlo and bool(trace.ops),
+        has_tpu=trace.tpus > 0,
+        has_device_ops=len(trace.rows(Kind.OP, Kind.OTHER_OP)) > 0,
+        has_slack_inputs=trace.has_hlo and len(ops.rows) > 0,
         slice=own_slice or None,
-        slices=max(highest_in_actions, highest_in_ops, own_slice),
-        devices=len(devices),
+        slices=slices,
+        devices=devices,
+        first_device=device_ids[0] if device_ids else None,
         steps=steps.count,
         step_source=steps.source if steps.count else None,
         step_seconds=median(steps.seconds[1:] if steps.count > 1 else steps.seconds),
         step_table=_step_table(trace, steps, calls, actions, maps, copies.rows),
+        split=split_steps(trace, steps, ops, calls if multislice else Calls(), actions, slices, stands_for),
         maps=_symptom(trace, steps, maps, map_sizes),
         tiny_maps=tiny_maps,
         copies=_symptom(trace, steps, copies.rows, trace.numbers("buffer_size", copies.rows)),

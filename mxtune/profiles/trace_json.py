@@ -17,13 +17,15 @@ from mxtune.profiles.events import (
     EPOCH_SECONDS,
     KINDS_WITH_STATS,
     LINE_KINDS,
-    OPS_PLANE,
+    OPS_LINE,
     STATS,
     STEP_STAT,
+    TPU_PLANE,
     Kind,
     Stat,
     Trace,
     kind_of,
+    kind_of_op,
 )
 from mxtune.profiles.limits import Damaged, TooLarge, Unreadable
 from mxtune.units import format_size
@@ -172,7 +174,7 @@ class _Reader:
         self.durations.append(duration)
 
     def _name(self, text: str, short: str) -> tuple[int, Kind]:
-        kind = kind_of(text) or kind_of(short)
+        kind = kind_of(text) or kind_of(short) or kind_of_op(text)
         if not kind and len(self.known_names) > _MOST_NAMES:
             return 0, kind
         self.known_names[text] = len(self.name_texts), kind
@@ -192,13 +194,33 @@ class _Reader:
                 codes.append(self.texts.setdefault(str(args[name]), len(self.texts)))
         return kind
 
+    def _tpus(self) -> dict[Any, int]:
+        """Each TPU's number, by process. A title may start with the host's name."""
+        titles = {key[0]: title.rpartition(" ")[2] for key, title in self.titles.items() if len(key) == 1}
+        matches = {process: TPU_PLANE.fullmatch(title) for process, title in titles.items()}
+        return {process: int(match[1]) for process, match in matches.items() if match}
+
     def _kinds_by_line(self) -> np.ndarray:
         kinds, lines = np.array(self.kinds, np.int8), np.array(self.lines, np.int32)
-        planes = [self.titles.get(key[:1], "") for key in self.line_numbers]
-        on_device = np.array(["/device:" in plane and "CUSTOM" not in plane for plane in planes], bool)[lines]
-        has_ops = np.array([OPS_PLANE in plane.split() for plane in planes], bool)[lines]
-        by_line = np.array([LINE_KINDS.get(self.titles.get(key, ""), 0) for key in self.line_numbers], np.int8)[lines]
-        kinds[on_device & ~(has_ops & (kinds == Kind.OP))] = Kind.NONE
+        tpus = self._tpus()
+        active = [process for process, _ in self.line_numbers if process in tpus]
+        first_tpu = min(active, key=tpus.__getitem__, default=math.nan)
+        on_device, has_ops, line_kinds = [], [], []
+        for key in self.line_numbers:
+            plane, line = self.titles.get(key[:1], ""), self.titles.get(key, "")
+            has_steps = key[0] == first_tpu or "/device:TPU:" not in plane
+            on_device.append("/device:" in plane and "CUSTOM" not in plane)
+            has_ops.append(key[0] == first_tpu and line == OPS_LINE)
+            line_kinds.append(LINE_KINDS.get(line, Kind.NONE) if has_steps else Kind.NONE)
+
+        ops = np.flatnonzero(np.array(has_ops, bool)[lines])
+        transfers = ops[kinds[ops] == Kind.OP]
+        kinds[np.array(on_device, bool)[lines] | (kinds == Kind.OP)] = Kind.NONE
+        if len(ops):
+            starts = np.array(self.starts)[ops]
+            kinds[ops[[starts.argmin(), starts.argmax()]]] = Kind.OTHER_OP
+        kinds[transfers] = Kind.OP
+        by_line = np.array(line_kinds, np.int8)[lines]
         return np.where(by_line > 0, by_line, kinds)
 
     def finish(self, cut_short: bool) -> Trace:
@@ -231,6 +253,7 @@ class _Reader:
             stats=stats,
             texts=lambda codes: [texts[code] for code in codes.tolist()],
             all_stats=lambda row: self.whole[int(kept[row])],
+            tpus=len(self._tpus()),
             truncated=truncated,
         )
 

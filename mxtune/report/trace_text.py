@@ -1,28 +1,26 @@
-"""The tables that ``diagnose trace`` prints above its findings."""
+"""What ``diagnose trace`` prints: the DCN's cost, the tables, the findings and a last line. Its page shares them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mxtune.findings import Diagnosis
-from mxtune.report.terminal import table
+from mxtune.report.terminal import finding_lines, status_line, table
 from mxtune.report.wording import MEASURED_ON
 from mxtune.units import format_duration, format_rate, format_size
 
 _MOST_ROWS = 16
 
-_Row = Mapping[str, Any]
-_Columns = Mapping[str, tuple[str, Callable[[Any], str]]]  # by title: the row's key, and how to write its value
+Row = Mapping[str, Any]
+Columns = Mapping[str, tuple[str, Callable[[Any], str]]]  # by title: the row's key, and how to write its value
 
-_HOSTS: _Columns = {
-    "host": ("name", str),
-    "steps": ("steps", str),
-    "step time": ("step_seconds", format_duration),
-    "start-up maps": ("map_dma_startup", str),
-    "steady maps": ("map_dma_steady", str),
-    "tiny maps": ("map_dma_tiny", str),
-    "transport copies": ("memory_copies", str),
+WAITS: Columns = {
+    "waiting for": ("op", str),
+    "bytes": ("bytes", format_size),
+    "a step": ("seconds", format_duration),
+    "HLO op": ("hlo_op", str),
+    "source": ("source", str),
 }
-_COLLECTIVES: _Columns = {
+COLLECTIVES: Columns = {
     "collective": ("op", str),
     "bytes": ("bytes", format_size),
     "count": ("count", str),
@@ -30,9 +28,19 @@ _COLLECTIVES: _Columns = {
     "in flight": ("in_flight", str),
     "pieces": ("pieces", str),
     "median": ("median_seconds", format_duration),
-    "bus bandwidth": ("bus_bytes_per_second", format_rate),
+    "bus bandwidth per host": ("host_bus_bytes_per_second", format_rate),
 }
-_SLACK: _Columns = {
+_HOSTS: Columns = {
+    "host": ("name", str),
+    "steps": ("steps", str),
+    "step time": ("step_seconds", format_duration),
+    "exposed": ("exposed_seconds", format_duration),
+    "start-up maps": ("map_dma_startup", str),
+    "steady maps": ("map_dma_steady", str),
+    "tiny maps": ("map_dma_tiny", str),
+    "transport copies": ("memory_copies", str),
+}
+_SLACK: Columns = {
     "by XProf": ("name", str),
     "op": ("op", str),
     "count": ("count", str),
@@ -42,22 +50,77 @@ _SLACK: _Columns = {
 }
 
 
-def _table(columns: _Columns, rows: Sequence[_Row]) -> list[str]:
-    cells = [["-" if row[key] is None else write(row[key]) for key, write in columns.values()] for row in rows]
+def cells(columns: Columns, rows: Sequence[Row]) -> list[list[str]]:
+    """The titles, and then each row; nothing if there is no row."""
+    body = [["-" if row[key] is None else write(row[key]) for key, write in columns.values()] for row in rows]
+    return [list(columns), *body] if rows else []
+
+
+def short_table(columns: Columns, rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return []
+    titles, *body = cells(columns, rows[:_MOST_ROWS])
     more = [f"and {len(rows) - _MOST_ROWS} more; --json lists them all"] if len(rows) > _MOST_ROWS else []
-    return [*table(list(columns), cells[:_MOST_ROWS]), *more] if rows else []
+    return [*table(titles, body), *more]
+
+
+def paragraphs(*blocks: Sequence[str]) -> list[str]:
+    """With an empty line between those that have lines."""
+    return [line for block in blocks if block for line in ("", *block)][1:]
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def cost_sentence(diagnosis: Diagnosis) -> str | None:
+    """What the DCN costs a step, or why that is not known. None for a job that does not use it."""
+    dcn = diagnosis.details["dcn"]
+    if not diagnosis.details["multislice"]:
+        return None
+    if not dcn:
+        if any(host["device_ops"] for host in diagnosis.details["hosts"]):
+            return "This profile cannot show how long the device waits for the DCN."
+        return "This profile has no device ops, so it cannot show how long the device waits for the DCN."
+    step, gain = dcn["step_seconds"], dcn["most_gain_seconds"]
+    most = "That is the most that any flag can gain."
+    if gain < 0.9 * dcn["exposed_seconds"]:
+        most = f"Another host waits only {format_duration(gain)}, which is the most that any flag can gain."
+    return (
+        f"A step takes {format_duration(step)}, and the device waits for the DCN for"
+        f" {format_duration(dcn['exposed_seconds'])} of it ({_share(dcn['exposed_share'])}). {most}"
+    )
+
+
+def closing_line(diagnosis: Diagnosis) -> str:
+    """A job with no fault may still lose most of its time to the DCN, and a profile may be unable to say."""
+    dcn = diagnosis.details["dcn"]
+    if diagnosis.status != "ok":
+        return status_line(diagnosis)
+    if not dcn:
+        return "No problem found in the hosts' events; what the DCN costs a step is not known."
+    if dcn["advice"] == "none":
+        return status_line(diagnosis)
+    return f"No fault to mend, but the device waits for the DCN for {_share(dcn['exposed_share'])} of each step."
 
 
 def trace_summary(diagnosis: Diagnosis) -> list[str]:
     details = diagnosis.details
-    hosts = details["hosts"]
+    hosts, slack, cost = details["hosts"], details["xprof"], cost_sentence(diagnosis)
     if len(hosts) > _MOST_ROWS:
         hosts = sorted(hosts, key=lambda host: -host["map_dma_steady"] - host["memory_copies"])
-    blocks = [
+    by_xprof = []
+    if slack:
+        by_xprof = short_table(_SLACK, slack["collectives"]) or [f"No slack and stall by XProf: {slack['why_not']}."]
+    return paragraphs(
         [MEASURED_ON[details["measured_on"]]] if details["measured_on"] else [],
-        _table(_HOSTS, hosts),
-        _table(_COLLECTIVES, details["collectives"]),
-    ]
-    if slack := details["xprof"]:
-        blocks.append(_table(_SLACK, slack["collectives"]) or [f"No slack and stall: {slack['why_not']}."])
-    return [line for block in blocks if block for line in ("", *block)][1:]
+        [cost] if cost else [],
+        short_table(WAITS, details["dcn"]["collectives"] if details["dcn"] else []),
+        short_table(_HOSTS, hosts),
+        short_table(COLLECTIVES, details["collectives"]),
+        by_xprof,
+    )
+
+
+def trace_lines(diagnosis: Diagnosis) -> list[str]:
+    return paragraphs(trace_summary(diagnosis), finding_lines(diagnosis.findings), [closing_line(diagnosis)])

@@ -29,7 +29,8 @@ def diagnose(tmp_path):
 
 
 def rules(diagnosis):
-    return [finding.rule for finding in diagnosis.findings]
+    """But for the two notes that these profiles get for being one host's, with no device ops."""
+    return [finding.rule for finding in diagnosis.findings if finding.rule not in ("one-host", "no-device-ops")]
 
 
 def only(diagnosis, rule):
@@ -51,7 +52,7 @@ def copying(way="Receive", every_message=False, size=MiB):
 
 def test_a_healthy_job_has_no_finding(diagnose):
     diagnosis = diagnose(job(), job(slice=2), job(slice=2))
-    assert (diagnosis.status, diagnosis.findings) == ("ok", ())
+    assert (diagnosis.status, rules(diagnosis)) == ("ok", [])
 
 
 @pytest.mark.parametrize("name", ["xplane.pb", "trace.json.gz"])
@@ -132,7 +133,7 @@ def test_copies_outside_the_transport_and_of_tiny_messages_are_no_symptom(diagno
         profile.add(HOST, "Communication Transport", "MegaScale: Memory Copy", start + 60.2, 0.1, buffer_size=MiB)
 
     diagnosis = diagnose(job(each_step=outside), copying(size=4096))
-    assert (diagnosis.findings, [host["memory_copies"] for host in diagnosis.details["hosts"]]) == ((), [0, 0])
+    assert (rules(diagnosis), [host["memory_copies"] for host in diagnosis.details["hosts"]]) == ([], [0, 0])
 
 
 def test_premap_evidence_for_a_sweep(tmp_path):
@@ -237,7 +238,7 @@ def test_a_slow_first_call(diagnose, first, expected):
         profile.call(100 * step, 20 if step else first).message(100 * step)
     diagnosis = diagnose(profile)
     assert (rules(diagnosis), diagnosis.status) == (expected, "ok")
-    assert [each.evidence["seconds_once"] for each in diagnosis.findings] == [pytest.approx(0.060)] * len(expected)
+    assert all(only(diagnosis, rule).evidence["seconds_once"] == pytest.approx(0.060) for rule in expected)
 
 
 def without(plane):

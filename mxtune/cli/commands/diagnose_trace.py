@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, say, show_diagnosis, size_option
+from mxtune.cli.common import Json, say, show, show_json, size_option
 from mxtune.errors import InputError
 from mxtune.units import parse_rate
 
@@ -52,11 +52,11 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Find the host and the flag to blame in a profile."""
+    """Say what the DCN costs a step, and find the host or the flag to blame."""
     from mxtune.diagnose.trace import diagnose_paths
     from mxtune.flags.parse import read_flags
     from mxtune.profiles.cache import DEFAULT_SIZE, ReadCache
-    from mxtune.report.trace_text import trace_summary
+    from mxtune.report.trace_text import trace_lines
     from mxtune.runs.profiled import launch_flags
 
     ran_with = read_flags(flags, "--flags") or launch_flags(paths)
@@ -73,4 +73,9 @@ def command(
         output.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(output, render(profiles, diagnosis))
         say(f"Wrote {output}")
-    show_diagnosis(diagnosis, as_json, trace_summary(diagnosis))
+    if as_json:
+        show_json(diagnosis.to_json())
+    else:
+        show(trace_lines(diagnosis))
+    if diagnosis.status == "problems":
+        raise typer.Exit(1)

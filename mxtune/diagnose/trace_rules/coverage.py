@@ -1,10 +1,13 @@
 """What a profile cannot show. With any gap, the answer is never "ok"."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from mxtune.diagnose.trace_rules.job import where
 from mxtune.findings import Finding
+from mxtune.naming import name_some
+from mxtune.profiles.captures import run_path
 from mxtune.profiles.host_profile import HostProfile
 
 
@@ -54,6 +57,39 @@ def gaps(profiles: Sequence[HostProfile]) -> list[Finding]:
     return findings + [_note(rule, hosts, message) for (rule, message), hosts in alike.items()]
 
 
+def several_runs(runs: Sequence[Sequence[HostProfile]]) -> list[Finding]:
+    """Only the first is diagnosed."""
+    if len(runs) < 2:
+        return []
+    paths = [run_path(run) for run in runs]
+    if len(set(paths)) < len(paths):  # they lie side by side
+        paths = [run[0].path for run in runs]
+    message = (
+        f"These files are from {len(runs)} runs, which are not one job, so only the run of {paths[0]} was diagnosed."
+        f" Diagnose each alone, or see what changed: mxtune diff {shlex.join(paths[:2])}"
+    )
+    return [
+        Finding(rule="several-runs", severity="note", where=name_some(paths), message=message, evidence={"runs": paths})
+    ]
+
+
+def _without_waits(host: HostProfile) -> str | None:
+    """Why the device's waits are not shown, where another capture could show them."""
+    if host.runtime == "libtpu" or not (host.multislice or host.has_tpu):
+        return None
+    if not host.has_device_ops:
+        return (
+            "The profile has no device ops, so it cannot show how long the device waits for the DCN. A long capture"
+            " loses them: take a shorter one, of three to five steps."
+        )
+    if host.multislice and host.steps > 1 and (not host.split or host.split.exposed is None):
+        return (
+            "The device ops in this profile hold no whole steady step with its DCN transfers, so they cannot show how"
+            " long the device waits. A long capture loses ops: take a shorter one, of three to five steps."
+        )
+    return None
+
+
 def remarks(profiles: Sequence[HostProfile]) -> list[Finding]:
     """What a reader should know, though it leaves the answer standing."""
     alike = defaultdict(list)
@@ -66,4 +102,13 @@ def remarks(profiles: Sequence[HostProfile]) -> list[Finding]:
                 " and chunks were not run. Use the .xplane.pb for those."
             )
             alike["no-megascale-plane", message].append(host)
+        if reason := _without_waits(host):
+            alike["no-device-ops", reason].append(host)
+        if host.multislice and len(profiles) == 1:
+            message = (
+                "This is one host of the job. It cannot show a straggler, or a fault on another host, and a wait for"
+                " a late peer can look like a slow network. Profile every host: in MaxText, set"
+                " upload_all_profiler_results=true; elsewhere, call jax.profiler.trace in every process."
+            )
+            alike["one-host", message].append(host)
     return [_note(rule, hosts, message) for (rule, message), hosts in alike.items()]

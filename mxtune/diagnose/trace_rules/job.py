@@ -10,7 +10,6 @@ from mxtune.flags.table import SHARD_SIZE, SHARD_TO_THRESHOLD, THRESHOLD, Flag
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.naming import name_some
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile, Symptom
-from mxtune.profiles.slack import Slack
 from mxtune.units import format_duration, format_size
 
 _MOST_HOSTS_APART = 4
@@ -26,7 +25,6 @@ class Profiled:
     flags: FlagSet
     budget: MemoryBudget
     libtpu: str | None = None
-    slack: Slack | None = None
 
     @property
     def on_cpu(self) -> bool:

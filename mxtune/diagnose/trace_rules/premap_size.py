@@ -26,10 +26,13 @@ def turned_off(flags: FlagSet) -> list[str]:
 def blames_premap(host: HostProfile, flags: FlagSet) -> bool:
     """Whether a host's copies come from a full pool, and not from zero-copy receive being off.
 
-    On a CPU a full pool causes no copy in the transport. Flags that are known settle it. Failing those, the mark of
-    zero-copy being off is a copy in nearly each receive, none in a send, and no other sign of a full pool.
+    On a CPU, libtpu copies only when zero-copy is off, and the open runtime only for a full pool. Elsewhere flags
+    that are known settle it. Failing those, the mark of zero-copy being off is a copy in nearly each receive, none
+    in a send, and no other sign of a full pool.
     """
-    if turned_off(flags) or host.measured_on == "emulation":
+    if host.runtime:
+        return host.runtime == "open"
+    if turned_off(flags):
         return False
     in_each_receive = host.receives_with_copy >= 0.9 * host.receives > 0
     return bool(flags) or not in_each_receive or host.copies_in_sends > 0 or remaps(host)

@@ -26,6 +26,7 @@ _MOST_ACTIONS = 16  # of one kind and phase, shared among a step's calls
 _GAP = 1e-6  # seconds between things that follow one another, and the length of an op that only starts a transfer
 _LONGEST = 1000.0  # seconds for one call, so that a profile's picoseconds fit 63 bits
 _PROGRAM = 1  # its id, which is that of the first entry in the metadata plane
+_FUSION = "%fusion.1 = f32[8]{0} fusion(), kind=kLoop"
 _MAIN, _TRANSPORT, _REDUCTION, _MEMORY = "main/1", "transport/2", "reduction/3", "pjrt-tpu-tasks/4"
 
 
@@ -34,6 +35,7 @@ class Scene:
     """What to profile. There is a step for each of `paces`, which stretch the model's times.
 
     With `cold`, the first step is a first call. The slice `straggler` is late for each call, by its length.
+    A step also computes for `compute` seconds: the share `overlapped` of that with calls in flight, the rest first.
     """
 
     cases: Sequence[Case]
@@ -43,6 +45,8 @@ class Scene:
     paces: Sequence[float] = (1.0, 1.0, 1.0, 1.0)
     cold: bool = False
     straggler: int | None = None
+    compute: float = 0.0
+    overlapped: float = 0.0
 
 
 def host_names(slices: int) -> list[str]:
@@ -106,10 +110,12 @@ class _Profile:
         pool = scene.flags.size(PREMAP)
         now = pool / scene.preset.remap_rate
         self._host.add(_MEMORY, f"MapDmaBuffer({pool})", 0, now, {})
+        hiding = scene.overlapped * scene.compute / (sum(each.seconds for each in transfers) or 1)
         for step, pace in enumerate(scene.paces):
-            began = now = now + _GAP
+            began = now + _GAP
+            now = self._compute(began, pace * (1 - scene.overlapped) * scene.compute)
             for transfer, lanes in groups:
-                now = self._group(transfer, lanes, step, now + _GAP, pace)
+                now = self._group(transfer, lanes, step, now + _GAP, pace, pace * hiding * transfer.seconds)
             self._host.add(_MAIN, "step", began, now, {"step_num": step})
             self._device.add("Steps", str(step), began, now, {})
             self._device.add("XLA Modules", f"{MODULE}({_PROGRAM})", began, now, {"run_id": step + 1})
@@ -131,8 +137,15 @@ class _Profile:
             lanes.append(_Lane(name, ops, call.actions()))
         return lanes
 
-    def _group(self, transfer: model.ModelledCall, lanes: list[_Lane], step: int, start: float, pace: float) -> float:
-        """One case's calls in flight, and when they end."""
+    def _compute(self, start: float, seconds: float) -> float:
+        if seconds:
+            self._device.add("XLA Ops", _FUSION, start, start + seconds, {})
+        return start + seconds
+
+    def _group(
+        self, transfer: model.ModelledCall, lanes: list[_Lane], step: int, start: float, pace: float, compute: float
+    ) -> float:
+        """One case's calls in flight beside `compute` seconds of other work, and when both end."""
         scene = self._scene
         cold = transfer.cold_seconds if scene.cold and step == 0 else 0.0
         seconds = min(pace * transfer.seconds + cold, _LONGEST)
@@ -145,7 +158,8 @@ class _Profile:
             start += 3 * _GAP
             clock = _Clock(start, seconds / transfer.seconds, wait)
             self._collective(transfer, lane, f"lane {index}", step, clock)
-        end = start + wait + seconds
+        arrival, start = start + wait + seconds, self._compute(start, compute)
+        end = max(arrival, start)
         for lane in lanes:
             self._device.add("XLA Ops", lane.ops[3].text, start, end + _GAP, {})
             start = end = end + _GAP

@@ -97,12 +97,12 @@ _TOKEN = Shape("token[]", {"element_type": _ELEMENT_TYPES["token"]})
 
 
 class HloProgram:
-    def __init__(self, slices: int, devices: int) -> None:
+    def __init__(self, slices: int, devices: int, name: str = MODULE) -> None:
         self._slices = slices
         self._devices = devices
         self._hlo = _MESSAGES["Hlo"]()
         module = self._hlo.hlo_module
-        module.name, module.entry_computation_name, module.entry_computation_id = MODULE, "main", 1
+        module.name, module.entry_computation_name, module.entry_computation_id = name, "main", 1
         module.host_program_shape.result.element_type = _ELEMENT_TYPES["token"]
         self._main = module.computations.add(name="main", id=1, root_id=1)
         self._shapes: dict[str, tuple[int, Shape]] = {}

@@ -8,7 +8,9 @@ from mxtune.profiles.hlo.syntax import Instruction
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES
 
 SLICE_STRIDE = 100_000  # a device's id is this times its slice, counted from 1, plus its place there
+MOST_SLICES = 100_000
 RENDEZVOUS = "_xla_host_transfer_rendezvous"  # the attribute that a send shares with its recv
+TRANSFER_TYPE = "_xla_megascale_transfer_type"
 
 _OPS = {collective.transfer_type: name for name, collective in COLLECTIVES.items()}
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d{1,3})\w*)\[([\d,<= ]{0,200})\]")
@@ -35,7 +37,7 @@ def op_name(transfer_type: str) -> str:
 
 
 def transfer_type(send: Instruction) -> str:
-    return send.attribute("_xla_megascale_transfer_type") if send.opcode == "send" else ""
+    return send.attribute(TRANSFER_TYPE) if send.opcode == "send" else ""
 
 
 def read_transfer(send: Instruction) -> Transfer | None:

@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from mxtune.profiles.events import LINE_KINDS, OPS_PLANE, Kind, kind_of
+from mxtune.profiles.events import LINE_KINDS, OPS_LINE, Kind, kind_of_op
 from mxtune.profiles.xplane.metadata import (
     EVENT_METADATA,
     LINE,
@@ -20,6 +20,8 @@ from mxtune.profiles.xplane.metadata import (
 from mxtune.profiles.xplane.reader import EVENT, HLO_PLANE, OFFSET, line_name
 from mxtune.profiles.xplane.wire import FIRST_FIELD, Buffer, Field, Stretch
 from mxtune.units import MiB
+
+_XPROF_PLANE = "/device:TPU:0"  # it looks at no other device
 
 
 def _head(field_tag: int, size: int) -> bytes:
@@ -51,13 +53,13 @@ def _device_plane(buffer: Buffer, plane: Field) -> bytes:
     found = outline(buffer, plane)
     metadata = Metadata(buffer, found.event_runs)
     names = metadata.names(np.arange(len(metadata.ids)))
-    transfers = metadata.ids[np.array([kind_of(name) == Kind.OP for name in names], bool)]
+    transfers = metadata.ids[np.array([kind_of_op(name) == Kind.OP for name in names], bool)]
     unused = metadata.ids[np.array([" = " in name for name in names], bool)]
     lines = []
     for line in found.lines:
         name = line_name(buffer, line)
-        if name == "XLA Ops" or LINE_KINDS.get(name) == Kind.MODULE:
-            lines.append(_sized(LINE, *_kept(buffer, line, EVENT, OFFSET, transfers if name == "XLA Ops" else None)))
+        if name == OPS_LINE or LINE_KINDS.get(name) == Kind.MODULE:
+            lines.append(_sized(LINE, *_kept(buffer, line, EVENT, OFFSET, transfers if name == OPS_LINE else None)))
     needed = np.concatenate([transfers, np.setdiff1d(metadata.ids, unused)])
     return _sized(PLANE, *_kept(buffer, plane, EVENT_METADATA, MAP_VALUE, needed), *lines)
 
@@ -68,7 +70,7 @@ def write_slack_inputs(buffer: Buffer, file: IO[bytes]) -> None:
     file.write(_sized(PLANE, _sized(NAME, b"/host:CPU"), marker))
     for plane in parts(buffer, PLANE):
         name = plane_name(buffer, plane)
-        if name == OPS_PLANE:
+        if name == _XPROF_PLANE:
             file.write(_device_plane(buffer, plane))
         elif name == HLO_PLANE:
             file.write(_head(PLANE, plane.end - plane.start))

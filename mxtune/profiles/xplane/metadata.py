@@ -10,10 +10,11 @@ from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge
 from mxtune.profiles.xplane.wire import SIZED, Buffer, Field, Stretch, tag
 
-PLANE, WARNING = tag(1, SIZED), tag(3, SIZED)
+PLANE, WARNING, HOSTNAME = tag(1, SIZED), tag(3, SIZED), tag(4, SIZED)
 NAME = tag(2, SIZED)  # of a plane, a line, and both kinds of metadata
 LINE, EVENT_METADATA, _STAT_METADATA = tag(3, SIZED), tag(4, SIZED), tag(5, SIZED)
 MAP_VALUE = tag(2, SIZED)
+_PLANE_STAT = tag(6, SIZED)
 
 
 class Metadata:
@@ -74,10 +75,12 @@ class Outline:
     lines: list[Field]
     event_runs: list[Stretch]
     stat_runs: list[Stretch]
+    stats: list[Field]  # the plane's own
 
 
 def outline(buffer: Buffer, plane: Field) -> Outline:
-    name, lines, entries = "", [], 0
+    name, entries = "", 0
+    lines, stats = [], []
     runs: dict[int, list[Stretch]] = {EVENT_METADATA: [], _STAT_METADATA: []}
     for part in buffer.walk(plane.start, plane.end, runs, MAP_VALUE):
         if isinstance(part, Stretch):
@@ -88,7 +91,9 @@ def outline(buffer: Buffer, plane: Field) -> Outline:
             name = buffer.text(part.start, part.end)
         elif part.tag == LINE:
             lines.append(part)
-    return Outline(name, lines, runs[EVENT_METADATA], runs[_STAT_METADATA])
+        elif part.tag == _PLANE_STAT:
+            stats.append(part)
+    return Outline(name, lines, runs[EVENT_METADATA], runs[_STAT_METADATA], stats)
 
 
 def parts(buffer: Buffer, wanted: int) -> list[Field]:

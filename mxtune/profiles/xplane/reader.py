@@ -1,7 +1,7 @@
 """Reads an ``.xplane.pb``: events are found at the wire level, and only those that the rules use are decoded."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,21 +12,35 @@ from mxtune.profiles.events import (
     EPOCH_SECONDS,
     KINDS_WITH_STATS,
     LINE_KINDS,
-    OPS_PLANE,
+    OPS_LINE,
+    PLANE_STATS,
     STATS,
     STEP_STAT,
+    TPU_PLANE,
     Kind,
     Stat,
     Trace,
     kind_of,
+    kind_of_op,
 )
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge, Unreadable
-from mxtune.profiles.xplane.metadata import NAME, PLANE, WARNING, Metadata, Outline, outline, parts, plane_name
+from mxtune.profiles.xplane.metadata import (
+    HOSTNAME,
+    NAME,
+    PLANE,
+    WARNING,
+    Metadata,
+    Outline,
+    outline,
+    parts,
+    plane_name,
+)
 from mxtune.profiles.xplane.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Stretch, tag
 from mxtune.units import MiB
 
 HLO_PLANE = "/host:metadata"
+_TASK_PLANE = "Task Environment"
 
 EVENT, OFFSET = tag(4, SIZED), tag(2, VARINT)
 
@@ -46,25 +60,29 @@ def line_name(buffer: Buffer, line: Field) -> str:
 class _Plane:
     """What a plane's ids mean. Each table has one entry more, the last, for ids that the plane does not name."""
 
-    def __init__(self, buffer: Buffer, plane: Outline, name_texts: list[str]) -> None:
+    def __init__(self, buffer: Buffer, plane: Outline, name_texts: list[str], first_tpu: bool) -> None:
         self.buffer = buffer
+        self.first_tpu = first_tpu
         self._stat_names: dict[int, str] = {}
         self.on_device = plane.name.startswith("/device:") and "megascale" not in plane.name.lower()
-        by_name = not self.on_device or plane.name == OPS_PLANE
+        self.has_steps = self.on_device and (first_tpu or not plane.name.startswith("/device:TPU:"))
+        by_name = not self.on_device or first_tpu
+        classify = kind_of_op if first_tpu else kind_of
         self.events = Metadata(buffer, plane.event_runs if by_name else ())
-        self.stats = Metadata(buffer, () if self.on_device else plane.stat_runs)
+        self.stats = Metadata(buffer, plane.stat_runs if by_name else ())
         self.kinds = np.zeros(len(self.events.ids) + 1, np.int8)
         self.names = np.zeros(len(self.events.ids) + 1, np.int32)
         in_file_order = np.argsort(self.events.starts)
         for entries in np.split(in_file_order, range(_BATCH_EVENTS, len(in_file_order), _BATCH_EVENTS)):
             for entry, name in zip(entries.tolist(), self.events.names(entries), strict=True):
-                if kind := kind_of(name):
+                if kind := classify(name):
                     self.kinds[entry], self.names[entry] = kind, len(name_texts)
                     name_texts.append(name)
         self.stat_numbers = np.full(len(self.stats.ids) + 1, -1)
         for entry, name in self.stats.named(STATS).items():
             self.stat_numbers[entry] = STATS.index(name)
-        self.step_ids = self.stats.ids[self.stat_numbers[:-1] == STATS.index(STEP_STAT)].tolist()
+        is_step = self.stat_numbers[:-1] == STATS.index(STEP_STAT)
+        self.step_ids = [] if self.on_device else self.stats.ids[is_step].tolist()
 
     def may_be_steps(self, run: Stretch) -> Ints:
         """The events whose bytes hold the step stat's id; decoding them tells which truly have the stat."""
@@ -99,20 +117,24 @@ class _Plane:
             yield STATS[number], Stat(owners[chosen], numbers[chosen], codes[chosen])
 
     def all_stats(self, start: int, end: int) -> dict[str, Any]:
-        stats: dict[str, Any] = {}
-        for part in self.buffer.walk(start, end):
-            if isinstance(part, Field) and part.tag == _EVENT_STAT:
-                fields = {each.tag: each for each in self.buffer.walk(part.start, part.end) if isinstance(each, Field)}
-                name = self._stat_name(fields[FIRST_FIELD].value if FIRST_FIELD in fields else 0)
-                for field in fields.values():
-                    if field.tag in (_UINT, _INT, _REF):
-                        stats[name] = self._stat_name(field.value) if field.tag == _REF else field.value
-                    elif field.tag == _STRING:
-                        stats[name] = self.buffer.text(field.start, field.end)
-                    elif field.tag == _DOUBLE:
-                        stats[name] = float(self.buffer.doubles(np.array([field.start]))[0])
+        """Of one event."""
+        found = self.buffer.walk(start, end)
+        return self.values(part for part in found if isinstance(part, Field) and part.tag == _EVENT_STAT)
+
+    def values(self, stats: Iterable[Field]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for stat in stats:
+            fields = {each.tag: each for each in self.buffer.walk(stat.start, stat.end) if isinstance(each, Field)}
+            name = self._stat_name(fields[FIRST_FIELD].value if FIRST_FIELD in fields else 0)
+            for field in fields.values():
+                if field.tag in (_UINT, _INT, _REF):
+                    values[name] = self._stat_name(field.value) if field.tag == _REF else field.value
+                elif field.tag == _STRING:
+                    values[name] = self.buffer.text(field.start, field.end)
+                elif field.tag == _DOUBLE:
+                    values[name] = float(self.buffer.doubles(np.array([field.start]))[0])
         self.buffer.touch(MiB // 4)
-        return stats
+        return values
 
     def _stat_name(self, stat_id: int) -> str:
         if stat_id not in self._stat_names:
@@ -197,7 +219,8 @@ class _Reader:
     def __init__(self, buffer: Buffer, decoder: _Decoder) -> None:
         self.buffer, self.decoder = buffer, decoder
         self.total = self.kept = self.waiting = 0
-        self.counted_all, self.has_calls = True, False
+        self.counted_all, self.has_tpu = True, False
+        self.plane_stats: dict[str, Any] = {}
         self.name_texts = [""]
         self.line_times: list[int] = []
         self.line_planes: list[_Plane] = []
@@ -206,19 +229,26 @@ class _Reader:
     def read_plane(self, found: Outline) -> None:
         if len(self.line_times) + len(found.lines) > limits.LINES:
             raise TooLarge(f"{limits.LINES:,} threads")
-        if found.lines:
-            plane = _Plane(self.buffer, found, self.name_texts)
-            self.has_calls |= not plane.on_device and bool((plane.kinds == Kind.CALL).any())
-            if plane.on_device and self.has_calls:
-                plane.kinds[:] = Kind.NONE  # the Megascale plane shows the calls, so the ops' names are enough
-            for line in found.lines:
-                self._read_line(plane, line)
-            self._send_batch(plane)
+        if not found.lines and found.name != _TASK_PLANE:
+            return
+        first_tpu = not self.has_tpu and bool(TPU_PLANE.fullmatch(found.name))
+        self.has_tpu |= first_tpu
+        plane = _Plane(self.buffer, found, self.name_texts, first_tpu)
+        if first_tpu or found.name == _TASK_PLANE:
+            values = plane.values(found.stats)
+            self.plane_stats |= {name: values[name] for name in PLANE_STATS if name in values}
+        for line in found.lines:
+            self._read_line(plane, line)
+        self._send_batch(plane)
 
     def _read_line(self, plane: _Plane, line: Field) -> None:
-        line_kind = LINE_KINDS.get(line_name(self.buffer, line)) if plane.on_device else None
-        by_name = plane.step_ids or plane.kinds.any()
-        if not line_kind and not by_name and len(self.buffer.raw) > _LARGE:
+        name = line_name(self.buffer, line) if plane.has_steps else ""
+        line_kind = LINE_KINDS.get(name)
+        if plane.on_device:
+            wanted = bool(line_kind) or (plane.first_tpu and name == OPS_LINE)
+        else:
+            wanted = bool(plane.step_ids or plane.kinds.any())
+        if not wanted and len(self.buffer.raw) > _LARGE:
             self.counted_all = False
             return
         self.line_times.append(0)
@@ -226,7 +256,7 @@ class _Reader:
         for part in self.buffer.walk(line.start, line.end, (EVENT,), OFFSET):
             if isinstance(part, Stretch):
                 self.total += len(part.starts)
-                if line_kind or by_name:
+                if wanted:
                     self._select(plane, part, line_kind)
             elif part.tag == _TIMESTAMP:
                 self.line_times[-1] = part.value
@@ -234,6 +264,9 @@ class _Reader:
     def _select(self, plane: _Plane, run: Stretch, line_kind: Kind | None) -> None:
         entries = plane.events.find(run.ids)
         kinds = np.full(len(entries), line_kind) if line_kind else plane.kinds[entries]
+        if plane.first_tpu:
+            for edge in (0, -1):
+                kinds[edge] = kinds[edge] or Kind.OTHER_OP
         if plane.step_ids:
             steps = plane.may_be_steps(run)
             kinds[steps[kinds[steps] == Kind.NONE]] = Kind.HOST_STEP
@@ -255,7 +288,10 @@ class _Reader:
         self.decoder.add(plane, np.concatenate(self.batch, axis=1), self.kept)
         self.kept, self.waiting, self.batch = self.kept + self.waiting, 0, []
 
-    def finish(self, has_hlo: bool, warnings: tuple[str, ...]) -> Trace:
+    def _texts(self, field_tag: int) -> tuple[str, ...]:
+        return tuple(self.buffer.text(each.start, each.end) for each in parts(self.buffer, field_tag)[:10])
+
+    def finish(self, has_hlo: bool, tpus: int) -> Trace:
         """Straight from libtpu, host lines count from 1970 and the Megascale plane from the profile's start."""
         self.decoder.wait()
         origin = min((time for time in self.line_times if time > EPOCH_SECONDS * 1e9), default=0)
@@ -279,21 +315,31 @@ class _Reader:
             texts=self.buffer.sized_texts,
             all_stats=all_stats,
             has_hlo=has_hlo,
-            warnings=warnings,
+            tpus=tpus,
+            hostnames=self._texts(HOSTNAME),
+            plane_stats=self.plane_stats,
+            warnings=self._texts(WARNING),
         )
 
 
+def _tpu_number(name: str) -> int:
+    match = TPU_PLANE.fullmatch(name)
+    return int(match[1]) if match else -1
+
+
 def _read(buffer: Buffer, thread: ThreadPoolExecutor | None) -> Trace:
-    reader, names, has_hlo = _Reader(buffer, _Decoder(buffer, thread)), set(), False
-    # The ops come last, since they need not be decoded once a Megascale plane has shown the calls.
-    for plane in sorted(parts(buffer, PLANE), key=lambda plane: plane_name(buffer, plane) == OPS_PLANE):
-        found = outline(buffer, plane)
-        names.add(found.name)
-        has_hlo |= found.name == HLO_PLANE and bool(found.event_runs)
-        reader.read_plane(found)
-    if not any(names):
+    reader, has_hlo = _Reader(buffer, _Decoder(buffer, thread)), False
+    planes = [(plane_name(buffer, plane), plane) for plane in parts(buffer, PLANE)]
+    if not any(name for name, _ in planes):
         raise Unreadable("it holds no plane of a profile; name an .xplane.pb or a trace JSON")
-    return reader.finish(has_hlo, tuple(buffer.text(each.start, each.end) for each in parts(buffer, WARNING)[:10]))
+    for name, plane in sorted(planes, key=lambda pair: _tpu_number(pair[0])):
+        if reader.has_tpu and len(buffer.raw) > _LARGE:  # only other TPUs are left
+            reader.counted_all = False
+            break
+        found = outline(buffer, plane)
+        has_hlo |= name == HLO_PLANE and bool(found.event_runs)
+        reader.read_plane(found)
+    return reader.finish(has_hlo, tpus=sum(_tpu_number(name) >= 0 for name, _ in planes))
 
 
 def read_xplane(buffer: Buffer) -> Trace:

@@ -1,0 +1,78 @@
+"""Tells one job's hosts from the files of several runs, which must never be compared as if they were peers."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from mxtune.profiles.host_profile import HostProfile
+from mxtune.profiles.locate import SAME_CAPTURE_SECONDS, folder_of, host_of, launch_of, run_time
+
+_ANY_HOST = ("localhost", "trace", "perfetto_trace")  # many hosts of one job may have these names
+
+
+@dataclass
+class _Capture:
+    hosts: list[HostProfile]
+    seats: set[Hashable]  # what no two hosts of one job share
+    origin: Hashable  # what all of them share
+    window: tuple[float, float] | None = None
+
+    def fits(self, other: "_Capture") -> bool:
+        if self.origin != other.origin or not self.seats.isdisjoint(other.seats):
+            return False
+        if not self.window or not other.window:
+            return True
+        gap = max(self.window[0], other.window[0]) - min(self.window[1], other.window[1])
+        return gap <= SAME_CAPTURE_SECONDS
+
+    def join(self, other: "_Capture") -> None:
+        self.hosts += other.hosts
+        self.seats |= other.seats
+        self.window = self.window or other.window
+
+
+def _alone(host: HostProfile, across_folders: bool) -> _Capture:
+    """A host is known by its devices, or else by its name. Files side by side that say nothing more are trusted."""
+    name = host.hostname or host_of(host.path)
+    seats: set[Hashable] = set()
+    if host.first_device is None:
+        seats = set() if name in _ANY_HOST else {name}
+    elif across_folders or host.hostname or host.captured:
+        seats = {host.first_device}
+    dated = run_time(folder_of(host.path))
+    window = host.captured or ((dated, dated) if dated else None)
+    return _Capture([host], seats, (launch_of(folder_of(host.path)), host.measured_on), window)
+
+
+def _gathered(captures: list[_Capture]) -> list[_Capture]:
+    gathered: list[_Capture] = []
+    for capture in captures:
+        if fitting := next((each for each in gathered if each.fits(capture)), None):
+            fitting.join(capture)
+        else:
+            gathered.append(capture)
+    return gathered
+
+
+def split_runs(profiles: Sequence[HostProfile]) -> list[list[HostProfile]]:
+    """The hosts of each run, in the order given. Files that could not be read go with the first."""
+    folders = defaultdict(list)
+    for host in profiles:
+        if not host.error:
+            folders[folder_of(host.path)].append(_alone(host, across_folders=False))
+    captures = [capture for hosts in folders.values() for capture in _gathered(hosts)]
+    for capture in captures:
+        capture.seats = {seat for host in capture.hosts for seat in _alone(host, across_folders=True).seats}
+    runs = {id(host): number for number, run in enumerate(_gathered(captures)) for host in run.hosts}
+    hosts = defaultdict(list)
+    for host in profiles:
+        hosts[runs.get(id(host), 0)].append(host)
+    return [hosts[number] for number in sorted(hosts)]
+
+
+def run_path(run: Sequence[HostProfile]) -> str:
+    """What to name a run by: its one file, or the folder that holds them all."""
+    if len(run) == 1:
+        return run[0].path
+    return posixpath.commonprefix([host.path for host in run]).rpartition("/")[0] or "."
