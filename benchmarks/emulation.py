@@ -1,4 +1,4 @@
-"""One launch of the real runtime on this machine, without a sweep round it."""
+"""One launch of the emulation on this machine, without a sweep round it."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import Cluster
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.local import LocalLauncher
-from mxtune.results import Failure, Measurement
+from mxtune.results import Failure, Measurement, Runtime
 from mxtune.workload import Case
 
 
@@ -22,8 +22,10 @@ def emulate(
     folder: Path,
     settings: BenchmarkSettings,
     env: Mapping[str, str] | None = None,
+    runtime: Runtime = "open",
 ) -> Measurement:
-    engine = EmulatedEngine(Setup(cases=tuple(cases), slices=slices, env=env or {}), settings, EmulatedSettings())
+    setup = Setup(cases=tuple(cases), slices=slices, env=env or {})
+    engine = EmulatedEngine(setup, settings, EmulatedSettings(runtime=runtime))
     launcher = LocalLauncher(Reservation(name="emulation", slices=slices, state=folder))
     try:
         cluster = Cluster(hosts=launcher.hold(), run=launcher.run, local=True)

@@ -6,6 +6,8 @@ import json
 import zipfile
 from dataclasses import replace
 
+import pytest
+
 from mxtune.engines.base import Request, Setup
 from mxtune.engines.bundle import WORKER_FILE
 from mxtune.flags.flagset import FlagSet
@@ -13,6 +15,9 @@ from mxtune.jobs import Cluster, Host, HostResult, JobResult
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.local import LocalLauncher
 from mxtune.results import Measurement
+
+LIBTPU = pytest.param("libtpu", marks=pytest.mark.libtpu)
+RUNTIMES = ["open", LIBTPU]
 
 TPU_HOST_REPORT = {
     "versions": {"jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42.1", "numpy": "2.4.6", "grpcio": "1.86.1"},

@@ -9,6 +9,7 @@ import pytest
 
 from mxtune.jobs import PYTHON, Job, Process
 from mxtune.launchers.base import Reservation
+from mxtune.runs.record import read_run
 from tests.launchers.tools import STUBBORN, alive, driver, outputs, printed_pids, wait_for
 from tests.support import run_mxtune
 
@@ -58,7 +59,7 @@ def check_launch(launcher, hosts, folder):
 
 
 def sweep_file(folder, launcher, table, engine, rest):
-    python = sys.executable if engine == "jax" else os.path.realpath(sys.executable)  # with no libtpu to check
+    python = os.path.realpath(sys.executable) if engine == "command" else sys.executable  # with no libtpu to check
     path = folder / "sweep.toml"
     path.write_text(
         f'[cluster]\nlauncher = "{launcher}"\nengine = "{engine}"\nplatform = "cpu"\nslices = 2\n'
@@ -76,6 +77,19 @@ def check_jax_sweep(folder, launcher, table=""):
     assert done.returncode == 0, done.stderr
     assert done.json["measured_on"] == "cpu"
     assert (done.json["launches"]["search"], done.json["launches"]["failed"]) == (2, 0), done.stderr
+
+
+def check_emulated_sweep(folder, launcher, table=""):
+    """The flags reach each host's runtime, which cuts the pieces that they ask for."""
+    rest = (
+        '[emulated]\nruntime = "open"\n[benchmark]\nsamples = 2\nwarmup = 1\nprofile_steps = 1\n'
+        '[[case]]\nname = "sum"\nop = "all_reduce"\nbytes = "8MiB"'
+    )
+    done = run_mxtune("sweep", sweep_file(folder, launcher, table, "emulated", rest), "--out", folder / "run", "--json")
+    assert done.returncode == 0, done.stderr
+    assert (done.json["measured_on"], done.json["runtime"]) == ("emulation", "open")
+    launches = read_run(folder / "run").launches
+    assert [(launch.pieces, len(launch.echoed)) for launch in launches] == [({"sum": 2}, 2), ({"sum": 4}, 2)]
 
 
 def check_stopped_driver(folder, launcher, table, held, number=signal.SIGKILL):

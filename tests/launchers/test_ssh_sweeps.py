@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 
 from mxtune.runs.record import read_run
+from tests.engines.rig import RUNTIMES
 from tests.launchers.sshd_rig import SshRig
 from tests.launchers.tools import driver, wait_for
 from tests.support import ROOT
@@ -82,18 +83,23 @@ def test_jax_on_two_slices_of_two_hosts(rig, sweep, cli, tmp_path):
     wait_for(lambda: not rig.leftovers())
 
 
-@pytest.mark.libtpu
-def test_the_real_runtime_across_two_namespaces(rig, sweep, cli, tmp_path):
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_the_emulation_across_two_namespaces(rig, sweep, cli, tmp_path, runtime):
     done = cli(
         *sweep(
             {"engine": "emulated"},
+            emulated={"runtime": runtime},
             case=[{"op": "all_reduce", "bytes": "8MiB"}],
             search={"launches": 2, "confirm": 0},
             benchmark={"samples": 3, "warmup": 1, "profile_steps": 1},
         )
     )
     assert done.returncode == 0, done.stderr
-    assert (done.json["measured_on"], done.json["launches"]["search"]) == ("emulation", 2)
+    assert (done.json["measured_on"], done.json["runtime"], done.json["launches"]["search"]) == (
+        "emulation",
+        runtime,
+        2,
+    )
     for launch in read_run(tmp_path / "run").launches:
         assert launch.echoed == ("host-0", "host-1")
         assert all(launch.sent_bytes[host.name]["eth0"] > 3 * (8 << 20) for host in rig.hosts)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mxtune.engines.simulated.planes import Plane, Stat
-from mxtune.engines.simulated.program import MODULE, HloProgram, Op
+from mxtune.engines.simulated.program import HloProgram, Op
 from mxtune.files import write_atomic
 from mxtune.profiles.xplane.schema import XSpace
+from mxtune.worker.emulation.open_runtime.execution import MODULE
 from mxtune.worker.emulation.open_runtime.log import MARK
 from mxtune.worker.emulation.open_runtime.recorder import DEVICE, HOST, MEGASCALE
 from mxtune.worker.emulation.setting import lane_name
@@ -33,7 +34,7 @@ def finish_profile(
     }
     device = planes[DEVICE]
     device.describe({"device_type_string": "emulated"})
-    program = HloProgram(spec.slices, spec.hosts_per_slice)
+    program = HloProgram(spec.slices, spec.hosts_per_slice, MODULE)
     ops = _declare_ops(device, program, spec)
     Plane(space, "/host:metadata").declare(MODULE, {"Hlo Proto": program.serialized()})
     Plane(space, "Task Environment").describe({"profile_start_time": start_ns, "profile_stop_time": stop_ns})
