@@ -7,3 +7,4 @@ from mxtune.engines.simulated.engine import SIMULATED
 
 ENGINES = {kind.name: kind for kind in (JAX, EMULATED, SIMULATED, COMMAND)}
 RUNS_ANYWHERE = SIMULATED
+ON_TPUS = JAX

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mxtune.naming import counted
+from mxtune.naming import counted, name_some
 from mxtune.report.terminal import finding_lines, table
 from mxtune.sweep.cost import Cost
 from mxtune.sweep.plan import CasePlan, Plan, PremapPlan
@@ -11,20 +11,23 @@ from mxtune.units import format_duration, format_size
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     sweep, cluster = plan.sweep, plan.sweep.cluster
-    yield f"{cluster.slices} slices of {counted(cluster.hosts_per_slice, 'host')}, on the {cluster.engine} engine"
+    tpu = sweep.slice_table.tpu_slice(cluster.hosts_per_slice) if sweep.slice_table else None
+    each = tpu or counted(cluster.hosts_per_slice, "host")
+    yield f"{cluster.slices} slices of {each}, on the {cluster.engine} engine"
     yield f"Baseline: {sweep.baseline_flags or 'the defaults'}"
     yield ""
     header = ("case", "op", "bytes", "calls", "in flight", "pieces", "largest", "DMA reads")
     yield from table(header, map(_row, plan.cases), left=2)
     yield ""
     for label, lines in (
-        ("Can matter", plan.space.matter or ["none of the flags in the space"]),
+        ("Can matter", _matter(plan)),
         ("Cannot matter", plan.space.inert),
         ("Settings", [f"{plan.space.distinct:,} distinct, of {plan.space.settings:,}"]),
         ("Premap", _premap(plan.premap)),
         ("Launches", [f"at most {sweep.search.launches} to search, and {sweep.search.confirm} to confirm"]),
         ("Smallest gain", [_gain(plan.smallest_gain)]),
         ("Cost", [_cost(plan.cost)]),
+        ("Payoff", _payoff(plan)),
         ("Assuming", plan.cost.assumptions),
     ):
         yield from (f"{'' if index else label:15}{line}" for index, line in enumerate(lines))
@@ -39,6 +42,14 @@ def _row(plan: CasePlan) -> list[str]:
         return [case.name, "-", "-", f"{case.calls:g}", "-", "-", "-", "-"]
     moved = [case.op or "", format_size(case.bytes), f"{case.calls:g}", str(case.in_flight)]
     return [case.name, *moved, f"{layout.pieces:,}", format_size(layout.largest_piece), f"{layout.dma_reads:,}"]
+
+
+def _matter(plan: Plan) -> list[str]:
+    packs = plan.sweep.packs
+    packed = {name for pack in packs for name in pack.flags}
+    lines = [name for name in plan.space.matter if name not in packed]
+    lines += [f"pack {pack.name}: {name_some(pack.flags, 2)}" for pack in packs]
+    return lines or ["none of the flags in the space"]
 
 
 def _premap(premap: PremapPlan) -> list[str]:
@@ -61,3 +72,28 @@ def _gain(gain: float | None) -> str:
 def _cost(cost: Cost) -> str:
     chips = f"{cost.chip_hours:,.1f} chip-hours on {counted(cost.chips, 'chip')}" if cost.chips else "no chip-hours"
     return f"about {format_duration(cost.seconds)}, and {chips}"
+
+
+def _payoff(plan: Plan) -> list[str]:
+    payoff = plan.payoff
+    if payoff is None:
+        return ["unknown without step and exposed under [job]; `mxtune init --from PROFILE` fills them in"]
+    lines = [
+        f"at most {format_duration(payoff.exposed)} of a {format_duration(payoff.step)} step ({payoff.share:.1%}), "
+        "if no wait for the DCN were left"
+    ]
+    if payoff.saved_chip_hours is not None:
+        lines.append(f"at most {payoff.saved_chip_hours:,.1f} chip-hours in the {payoff.remaining_hours:,g} h left")
+    if payoff.break_even_hours is not None:
+        lines.append(f"breaks even after {_hours(payoff.break_even_hours)} of training, at the soonest")
+    if payoff.why_not:
+        lines.append("do not sweep")
+    elif not payoff.sweep_chip_hours:
+        lines.append("this engine holds no chips; plan one that does, to see when it breaks even")
+    elif payoff.remaining_hours is None:
+        lines.append("do not sweep if less than that is left; give remaining under [job]")
+    return lines
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.1f} h" if hours >= 1 else format_duration(hours * 3600)

@@ -14,9 +14,9 @@ from mxtune.scripts.text import Text
 _SEQUENCES = ("program", "subshell", "compound_statement")
 _EXPANSIONS = ("expansion", "simple_expansion", "command_substitution", "arithmetic_expansion", "ansi_c_string")
 _DECLARATIONS = ("declaration_command", "unset_command", "function_definition")
-_CHANGES_THE_SHELL = re.compile(r"cd|pushd|popd|source|\.|eval|set|shopt|ulimit|umask|conda|module|exit")
+_CHANGES_THE_SHELL = re.compile(r"cd|pushd|popd|source|\.|eval|set|shopt|ulimit|umask|conda|module")
 _IDLE = re.compile(r":|true|echo|printf|date|trap|printenv|ls|pwd|hostname|sleep|wait|kill|exit")
-_SHELL = re.compile(r"(\S*/)?(ba|z|da)?sh")
+_RUNS_A_SCRIPT = re.compile(r"(\S*/)?(ba|z|da)?sh( -\S+| pipefail)* -[a-z]*c[a-z]*( --)?")
 
 
 class Role(enum.Enum):
@@ -69,10 +69,7 @@ def joined(statements: Sequence[Statement]) -> str:
 
 def command_script(argv: Sequence[str]) -> str:
     """The script that a container's command stands for: that of ``bash -c``, or else the command itself."""
-    options = [at for at, word in enumerate(argv[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", word)]
-    if options and _SHELL.fullmatch(argv[0]) and not argv[options[0] + 2 :]:
-        return argv[-1]
-    return shlex.join(argv)
+    return argv[-1] if _RUNS_A_SCRIPT.fullmatch(" ".join(argv[:-1])) else shlex.join(argv)
 
 
 def split_job(script: str, drop: Callable[[str], bool]) -> JobScript:
@@ -143,7 +140,7 @@ def _plain_words(node: Node) -> list[str]:
 def _without_assignments(script: str, drop: Callable[[str], bool]) -> tuple[str, tuple[str, ...]]:
     """A statement that is left empty becomes ``:``."""
     edits: list[tuple[Node, str]] = []
-    names = []
+    names: list[str] = []
     for node in _below(_parse(script), skip=("variable_assignment",)):
         takes_settings = node.kind == "command" and _program(node) in ("env", "sudo")
         settings = [part for part in node.parts if takes_settings or part.kind == "variable_assignment"]
@@ -234,7 +231,7 @@ def _role(node: Node) -> Role:
     commands = [_program(each) for each in nodes if each.kind == "command"]
     declares = any(each.kind in (*_DECLARATIONS, "variable_assignment") for each in nodes)
     writes = any(re.match(r">>? *(?!&|/dev/)\S", each.text.chars) for each in nodes if each.kind == "file_redirect")
-    if declares or any(_CHANGES_THE_SHELL.fullmatch(name) and name != "exit" for name in commands):
+    if declares or any(_CHANGES_THE_SHELL.fullmatch(name) for name in commands):
         return Role.STATE
     if writes or not commands or not all(_IDLE.fullmatch(name) for name in commands):
         return Role.WORK

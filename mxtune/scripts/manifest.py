@@ -7,6 +7,7 @@ from dataclasses import replace
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from mxtune.bounded_yaml import YamlLimitError, compose_documents
 from mxtune.errors import InputError
 from mxtune.flags.table import VARIABLE
 from mxtune.scripts.envfile import read_variables
@@ -46,7 +47,7 @@ class _Manifest:
     def __init__(self, reading: Reading, text: Text) -> None:
         self.reading = reading
         self.text = text
-        self.documents: list[Node] = list(yaml.compose_all(text.chars, yaml.SafeLoader))
+        self.documents: list[Node] = compose_documents(text.chars)
         self.config_maps = {
             _word(_pairs(pairs.get("metadata")).get("name")): _pairs(pairs.get("data"))
             for pairs in map(_pairs, self.documents)
@@ -256,6 +257,8 @@ def read_manifest(reading: Reading, text: Text) -> list[Invocation]:
         mark = getattr(error, "problem_mark", None)
         origin = plain.at(mark.index if mark else getattr(error, "position", 0))
         problem = getattr(error, "problem", None) or getattr(error, "reason", "")
+        if text is reading.files.main and isinstance(error, YamlLimitError):
+            raise InputError(f"{reading.files.where(origin)}: {problem}; {error.fix}") from None
         if text is reading.files.main and plain == text:
             raise InputError(f"{reading.files.where(origin)}: not valid YAML ({problem}); mend that first") from None
         reading.unresolved(origin, f"the YAML cannot be read before it is rendered ({problem})")

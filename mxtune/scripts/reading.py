@@ -110,8 +110,8 @@ class Handover:
 
     argv: list[Text]
     environment: Environment = field(default_factory=dict)
-    script: Text = Text()
-    manifest: Text = Text()
+    script: Text = field(default_factory=Text)
+    manifest: Text = field(default_factory=Text)
 
 
 def resembles_the_variable(name: str) -> bool:
@@ -142,6 +142,7 @@ class Reading:
     decisive: list[int] = field(default_factory=list)  # forks that matter, though they may leave no hole in the flags
     reasons: dict[int, str] = field(default_factory=dict)  # for each hole, by origin
     outside_names: dict[int, str] = field(default_factory=dict)  # for the holes that are variables, by origin
+    programs: list[list[Text]] = field(default_factory=list)  # the commands that were not looked into
     handovers: list[Handover] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     names_read: set[str] = field(default_factory=set)

@@ -62,7 +62,9 @@ def read_submission(path: Path) -> Submission:
     try:
         read_shell(reading, reading.files.main)
     except (TooMuchWork, RecursionError):
-        raise InputError(f"{path} nests, loops or grows more than mxtune follows; give the submit command alone") from None
+        raise InputError(
+            f"{path} nests, loops or grows more than mxtune follows; give the submit command alone"
+        ) from None
     if not reading.handovers:
         return replace(found, script=text)
     return _handed_over(found, reading, reading.handovers[-1])

@@ -7,15 +7,17 @@ from typing import Any
 from mxtune import sharding
 from mxtune.diagnose.premap import advise_premap
 from mxtune.findings import Finding
-from mxtune.flags.checks import check_values
+from mxtune.flags.checks import check_values, numerics_notes
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PIECE_LIMIT, PREMAP, SHARD_SIZE
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.launchers.tpus import find_accelerator
 from mxtune.search.problem import Auto
 from mxtune.search.space import entries
-from mxtune.search.survey import SpaceSurvey, survey
+from mxtune.search.survey import SpaceSurvey, space_notes, survey
 from mxtune.sweep.cost import Cost, chips_per_host, estimate_cost
+from mxtune.sweep.overwriting import overwrite_notes
+from mxtune.sweep.payoff import Payoff, estimate_payoff, payoff_notes
 from mxtune.sweep.wiring import make_engine
 from mxtune.sweepfile.file import SweepFile
 from mxtune.units import format_size
@@ -71,6 +73,7 @@ class Plan:
     premap: PremapPlan
     smallest_gain: float | None
     cost: Cost
+    payoff: Payoff | None
     findings: tuple[Finding, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -81,10 +84,12 @@ class Plan:
             "flags": dict(self.sweep.baseline_flags),
             "cases": [case.to_json() for case in self.cases],
             "space": {**asdict(self.space), "matter": list(self.space.matter), "inert": list(self.space.inert)},
+            "packs": [{"name": pack.name, "flags": dict(pack.flags)} for pack in self.sweep.packs],
             "premap": self.premap.to_json(),
             "launches": {"search": self.sweep.search.launches, "confirm": self.sweep.search.confirm},
             "smallest_gain": None if self.smallest_gain is None else round(self.smallest_gain, 4),
             "cost": self.cost.to_json(),
+            "payoff": self.payoff.to_json() if self.payoff else None,
             "findings": [finding.to_json() for finding in self.findings],
         }
 
@@ -98,26 +103,37 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
         CasePlan(case=case, layout=sharding.layout(case, baseline, slices) if case.op else None) for case in sweep.cases
     )
     devices = _devices_per_host(sweep)
+    problem = sweep.problem()
+    on_tpu = problem.on_tpu or chips_per_host(sweep) > 0
     premap = PremapPlan(
-        demand=sharding.premap_demand(sweep.cases, slices, devices) or None,
+        demand=sharding.premap_demand(sweep.cases, slices, devices, on_tpu=on_tpu) or None,
         pool=baseline.size(PREMAP),
         devices_per_host=devices,
         budget=sweep.budget(),
     )
+    space = _survey(sweep, premap)
+    cost = estimate_cost(sweep)
+    payoff = estimate_payoff(sweep, cost)
     findings = (
+        *payoff_notes(payoff),
+        *overwrite_notes(sweep),
         *sweep.notes,
         *check_values(baseline, "baseline"),
         *(note for case in cases for note in _piece_notes(case, baseline, slices)),
         *_premap_notes(premap),
         *_sweep_notes(sweep),
+        *space_notes(problem),
+        *numerics_notes(entries(problem), "space"),
+        *numerics_notes([name for name in flags if name not in entries(problem)], "--flags"),
     )
     return Plan(
         sweep=sweep,
         cases=cases,
-        space=_survey(sweep, premap),
+        space=space,
         premap=premap,
         smallest_gain=smallest_gain(sweep.search.confirm),
-        cost=estimate_cost(sweep),
+        cost=cost,
+        payoff=payoff,
         findings=findings,
     )
 

@@ -1,21 +1,31 @@
-"""A new sweep file, with comments, for a sample job or for the one in a profile or a compiled program."""
+"""A new sweep file, with comments, for a sample job or for what is known of the user's."""
 
-import json
-import textwrap
+import copy
+import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mxtune.engines.kinds import ENGINES, RUNS_ANYWHERE
+from mxtune.engines.base import EngineKind
+from mxtune.engines.kinds import ENGINES, ON_TPUS, RUNS_ANYWHERE
 from mxtune.errors import InputError
+from mxtune.flags.flagset import FlagSet
+from mxtune.flags.table import PREMAP
+from mxtune.launchers.jobset.launcher import JOBSET
 from mxtune.launchers.kinds import LAUNCHERS, THIS_MACHINE
-from mxtune.profiles.hlo import is_program_text, read_hlo
+from mxtune.launchers.tpus import CHIPS_PER_HOST
+from mxtune.naming import counted, name_some
 from mxtune.profiles.shape import JobShape
+from mxtune.search.survey import advised_launches
+from mxtune.sweepfile.file import sweep_from_tables
 from mxtune.sweepfile.folding import MOST_CASES, Fold, fold_cases
+from mxtune.sweepfile.job_draft import Secrets, draft_job
+from mxtune.sweepfile.known_job import KnownJob
+from mxtune.sweepfile.packs import suited_packs
 from mxtune.sweepfile.schema import VERSION, SearchTable
+from mxtune.sweepfile.writing import Value, comment, offered, settings
 from mxtune.units import GiB, KiB, MiB, format_size
 from mxtune.workload import MOST_IN_FLIGHT, Case
 
-DEFAULT_ENGINE = RUNS_ANYWHERE.name
 SAMPLE = JobShape(
     slices=2,
     cases=(
@@ -24,32 +34,30 @@ SAMPLE = JobShape(
     ),
 )
 
+_OPENING = "A sweep for mxtune: `mxtune plan FILE` shows its cost, and `mxtune sweep FILE` runs it."
 _CLUSTER = """\
 version = {version}
 
 [cluster]
 {engines}
 engine = "{engine}"
-launcher = "{launcher}"          # {launchers}; each but {launcher} has a table of its own
+launcher = "{launcher}"          # {launchers}; each but {local} has a table of its own
 slices = {slices}
 hosts_per_slice = {hosts}
 # host_memory = "192GiB"    # caps premap; hosts are asked where they can be
 """
-_REST = """
-[baseline]                  # what the job runs with today; kept in every launch and in the output
-flags = ""
-
+_SEARCH = """
 [search]
 launches = {search.launches}               # at most this many to search, the baseline's and failed ones included
-confirm = {search.confirm}                # and this many to confirm, both arms together
+confirm = {search.confirm}                # and at most this many to confirm, both arms together
 seed = {search.seed}
 
 # [space]                   # absent: the five flags, and host reduction on TPUs; present: these alone
 # megascale_max_reduction_shard_size = {{ low = "512KiB", high = "64MiB" }}
 # megascale_grpc_premap_memory_bytes = "auto"
-
-# [timeouts]
-# run = "10m"               # for one launch
+"""
+_ANY_METRIC = r"""metric = 'completed step: \d+, seconds: (?P<value>[\d.]+)'    # finds a step's seconds
+skip = 3                    # first matches to drop as warm-up
 """
 _CASES = """
 # The objective is the sum of calls x seconds over the cases.
@@ -58,60 +66,245 @@ _CASES = """
 """
 
 
-def read_shape(source: str) -> JobShape:
-    """From HLO text or from profiles, whichever `source` holds. A pipe can be read only once, so is taken for HLO."""
-    path = Path(source)
-    if path.is_fifo() or (path.is_file() and is_program_text(path)):
-        return read_hlo(path)
-    from mxtune.profiles.collectives import job_shape
-    from mxtune.profiles.read import read_profiles
-
-    try:
-        profiles = read_profiles([source])
-    except InputError as error:
-        raise InputError(f"{error}; or name one local file of compiled HLO text") from None
-    return job_shape(profiles)
+def default_engine(job: KnownJob, proxy: bool = False) -> str:
+    """One that uses the job's cluster where that is known, and else one that runs anywhere."""
+    return ON_TPUS.name if job.gke or proxy else RUNS_ANYWHERE.name
 
 
 def draft_sweep(engine: str, shape: JobShape = SAMPLE, source: str | None = None) -> tuple[str, list[str]]:
+    """`draft_for_job`, for a job of which only the collectives are known."""
+    return draft_for_job(engine, KnownJob(shape=shape, shape_source=source))
+
+
+def draft_for_job(engine: str, job: KnownJob) -> tuple[str, list[str]]:
     """The file's text, and what its reader should be told. The text repeats that in its opening comment."""
-    folds = fold_cases(shape) if source else [Fold(case, (case,)) for case in shape.cases]
-    kind = ENGINES[engine]
-    hosts, remarks = shape.hosts_per_slice, [*shape.notes]
-    if len(shape.cases) > MOST_CASES:
-        remarks.append(
-            f"Folded {len(shape.cases)} distinct collectives into {len(folds)} cases, which keep"
-            f" {_kept_bytes(folds):.0%} of the bytes and all of the calls. Comments say what each stands for."
-        )
-    if kind.most_local_hosts and hosts > 1 and hosts * shape.slices > kind.most_local_hosts:
-        remarks.append(f"The job has {hosts} hosts a slice; one a slice is emulated, as each is a process here.")
-        hosts = 1
-    if kind.to_fill_in:
-        remarks.append(f"Before you run it, {kind.to_fill_in}.")
-    origin = (
-        f"The cases are the DCN collectives of {source}." if source else "The cases are samples: put in your job's."
-    )
-    opening = ["A sweep for mxtune: `mxtune plan FILE` shows its cost, and `mxtune sweep FILE` runs it.", origin]
-    parts = [
-        *map(_comment, [*opening, *remarks]),
-        _CLUSTER.format(
+    return _Draft(ENGINES[engine], job).written()
+
+
+def draft_proxy(engine: str, job: KnownJob, check: str) -> tuple[str, list[str]]:
+    """A sweep on as many slices as the job has, of one host each. `check` tells how its winner is checked.
+
+    A model does not fit on such slices, so a benchmark stands in for the job's own command.
+    """
+    kind = ON_TPUS if ENGINES[engine].own_job else ENGINES[engine]
+    draft = _Draft(kind, job)
+    draft.shrink_to_one_host()
+    draft.remarks += [
+        "This is a proxy. Each host talks to its counterparts in the other slices, so slices of one host should carry "
+        "the same traffic per host. That a gain carries over to full size is inferred, and not measured.",
+        check,
+    ]
+    return draft.written()
+
+
+class _Draft:
+    """Each part of the file is a method, which may add to the remarks."""
+
+    def __init__(self, kind: EngineKind, job: KnownJob) -> None:
+        self.kind = kind
+        self.job = job
+        self.shape = job.shape or SAMPLE
+        self.gke = None if kind.most_local_hosts else copy.deepcopy(job.gke)
+        self.secrets = Secrets(job)
+        self.script = draft_job(job, self.secrets, kind.own_job)
+        self.remarks: list[str] = []
+        self.slices, self.hosts = self._size()
+        self.chips = self._job_chips()
+        self.is_proxy = False
+
+    def _size(self) -> tuple[int, int]:
+        gke = self.job.gke
+        slices = gke.slices if gke and gke.slices else self.shape.slices
+        shows_slices = self.job.shape and not any("slices" in note for note in self.shape.notes)
+        if gke and gke.slices and shows_slices and gke.slices != self.shape.slices:
+            self.remarks.append(
+                f"The job is submitted on {counted(gke.slices, 'slice')}, but {self.job.shape_source} shows "
+                f"{self.shape.slices}; see that both are of the same job."
+            )
+        if slices < 2:
+            slices = self.shape.slices
+            self.remarks.append(f"One slice has no DCN to tune, so this sweep has {slices}; correct slices if need be.")
+        if gke and not gke.slices and not self.job.shape:
+            self.remarks.append(f"Could not see the slice count; set slices if it is not {slices}.")
+        if gke and not gke.tpu:
+            self.remarks.append('Could not see the TPU type; set accelerator under [jobset], such as "v6e-256".')
+        return slices, gke.tpu.hosts if gke and gke.tpu else self.shape.hosts_per_slice
+
+    def _job_chips(self) -> int | None:
+        if self.job.gke and self.job.gke.tpu:
+            return self.slices * self.job.gke.tpu.chips
+        saw_every_host = self.job.step and not any("hosts_per_slice" in note for note in self.shape.notes)
+        return self.slices * self.hosts * CHIPS_PER_HOST if saw_every_host else None
+
+    def shrink_to_one_host(self) -> None:
+        if self.gke and self.gke.tpu and self.hosts > 1:
+            self.gke = self.gke.on_one_host()
+            self.remarks.append(f"The cluster needs {self.slices} node pools of {self.gke.tpu}.")
+        self.hosts, self.is_proxy = 1, True
+
+    def written(self) -> tuple[str, list[str]]:
+        before = [self._cluster(), self._launcher(), self._env(), self._command(), self._baseline(), self._job()]
+        after = [self._packs(), self._timeouts(), self._cases()]
+        search = self._search("".join([*before, *after]))
+        job_remarks = [*self.job.remarks, *(self.gke.remarks if self.gke else ()), *self.script.remarks]
+        remarks = list(map(self.secrets.masked, [*self._summary(), *job_remarks, *self.remarks]))
+        source = self.job.shape_source
+        origin = f"The cases are the DCN collectives of {source}." if source else ""
+        opening = map(comment, [_OPENING, origin or "The cases are samples: put in your job's.", *remarks])
+        return "".join([*opening, *before, search, *after]), remarks
+
+    def _summary(self) -> Iterator[str]:
+        if self.gke and self.gke.tpu:
+            tpu = self.gke.tpu
+            totals = f"{counted(self.slices * tpu.hosts, 'host')} and {counted(self.slices * tpu.chips, 'chip')}"
+            yield f"{self.slices} slices, each {tpu}: {totals} in all."
+
+    def _cluster(self) -> str:
+        most = self.kind.most_local_hosts
+        if most and self.hosts > 1 and self.hosts * self.slices > most:
+            self.remarks.append(
+                f"The job has {self.hosts} hosts a slice; one a slice is emulated, as each is a process here."
+            )
+            self.hosts = 1
+        text = _CLUSTER.format(
             version=VERSION,
             engines="\n".join(f"# {each.name + ':':<10} {each.summary}" for each in ENGINES.values()),
-            engine=engine,
-            launcher=THIS_MACHINE.name,
+            engine=self.kind.name,
+            launcher=JOBSET.name if self.gke else THIS_MACHINE.name,
             launchers=" | ".join(LAUNCHERS),
-            slices=shape.slices,
-            hosts=hosts,
-        ),
-        kind.example,
-        _REST.format(search=SearchTable()),
-        _CASES,
-        _comment(f"The {engine} engine times your job as a whole; these serve the other engines.")
-        if kind.own_job
-        else "",
-        *("\n" + "".join(_case_table(fold)) for fold in folds),
-    ]
-    return "".join(parts), remarks
+            local=THIS_MACHINE.name,
+            slices=self.slices,
+            hosts=self.hosts,
+        )
+        if self.gke and not self.gke.tpu:
+            text = text.replace("\nhosts_per_slice", "\n# hosts_per_slice")  # the type will tell
+        if not self.script.setup:
+            return text
+        if self.gke:
+            return text + settings({"setup": self.script.setup})
+        self.remarks.append("The set-up lines are commented out, since they would run on this machine.")
+        return text + offered({"setup": self.script.setup})
+
+    def _launcher(self) -> str:
+        secrets = name_some(self.script.secrets)
+        if secrets and self.gke and self.kind.own_job and not self.gke.file:
+            for name in self.script.secrets:
+                self.gke.pass_from_shell(name)
+            self.remarks.append(f"No secret is written here: export {secrets} in the shell that starts the sweep.")
+        elif secrets:
+            self.remarks.append(
+                f"No secret is written here, so {secrets} is left out; the hosts must have it, if needed."
+            )
+        if self.gke:
+            table = {**self.gke.table, "pod_template": self.secrets.masked(self.gke.pod_template())}
+            return f"\n[{JOBSET.name}]\n{settings(table)}"
+        if self.kind.own_job:
+            return ""
+        if self.kind.to_fill_in:
+            self.remarks.append(f"Before you run it, {self.kind.to_fill_in}.")
+        return self.kind.example
+
+    def _env(self) -> str:
+        if not self.script.env and not self.script.unknown:
+            return ""
+        write = offered if self.kind.most_local_hosts else settings
+        return f"\n[env]\n{write(self.script.env)}{offered(self.script.unknown)}"
+
+    def _command(self) -> str:
+        if not self.kind.own_job:
+            return ""
+        if not self.script.run:
+            self.remarks.append(f"Before you run it, {self.kind.to_fill_in}.")
+            return self.kind.example
+        text = f"\n[{self.kind.name}]\n{settings({'run': self.script.run})}"
+        if self.script.framework:
+            text += settings({"framework": self.script.framework})
+        else:
+            self.remarks.append("Could not tell the trainer, so metric is MaxText's; make it find your step's seconds.")
+            text += _ANY_METRIC
+        samples = 20
+        return f"{text}samples = {samples}                # end each launch once it has printed this many times\n"
+
+    def _baseline(self) -> str:
+        """A benchmark may never fill the pool as the job does, so it takes the profile's premap on trust."""
+        flags, about = self.job.flags, ""
+        if self.job.premap:
+            sizes = f"from {format_size(flags.size(PREMAP))} to {format_size(self.job.premap)}"
+            how = "the sweep tries that as a pack" if self.kind.own_job else "[baseline] has that, for every launch"
+            self.remarks.append(f"The profile shows premap running out, and advises raising it {sizes}; {how}.")
+            if not self.kind.own_job:
+                flags = flags.merged({PREMAP.name: self.job.premap})
+                about = comment(f"But premap is raised {sizes}, as the profile advises.")
+        words = [self.secrets.masked(f"--{name}={flags.text(name)}") for name in flags]
+        heading = "[baseline]                  # what the job runs with today; kept in every launch and in the output"
+        return f"\n{heading}\n{about}{settings({'flags': words if words[2:] else ' '.join(words)})}"
+
+    def _job(self) -> str:
+        job = self.job
+        seen = {"step": job.step, "exposed": job.exposed}
+        times = {key: f"{seconds:.4g}s" for key, seconds in seen.items() if seconds is not None}
+        chips = {"chips": self.chips} if self.chips else {}
+        examples: dict[str, Value] = {"step": "12s", "exposed": "1.8s", "chips": 1024, "remaining": "500h"}
+        missing = {key: value for key, value in examples.items() if key not in {*times, *chips}}
+        heading = (
+            "[job]                       # for plan's payoff: a step, its wait for the DCN, the training that is left"
+        )
+        return f"\n{heading}\n{settings({**times, **chips})}{offered(missing)}"
+
+    def _packs(self) -> str:
+        if not self.kind.own_job:
+            return ""
+        tpu = self.job.gke.tpu if self.job.gke else None
+        generation = tpu.accelerator.nickname if tpu else self.job.generation
+        packs = suited_packs(generation, self.job.rules, self.job.flags)
+        if packs:
+            self.remarks.append(
+                f"Proposed the packs {', '.join(pack.name for pack in packs)}: flags that other jobs set together. "
+                "None changes numerics, and the sweep keeps only what helps."
+            )
+        text = ""
+        for pack in packs:
+            about = comment(f"It {pack.purpose}. From {pack.source}.")
+            text += f"\n{about}[[pack]]\n{settings({'name': pack.name})}"
+        if self.job.premap:
+            advice = {"name": "more-premap", "flags": str(FlagSet({PREMAP.name: self.job.premap}))}
+            text += f"\n{comment('What the profile advises.')}[[pack]]\n{settings(advice)}"
+        return text
+
+    def _search(self, rest: str) -> str:
+        """With enough launches for the packs. A file that has blanks to fill in keeps the default."""
+        search = SearchTable()
+        if "[[pack]]" in rest:
+            try:
+                problem = sweep_from_tables(tomllib.loads(rest), Path()).problem()
+                search = SearchTable(launches=max(search.launches, advised_launches(problem)))
+            except (ValueError, InputError):
+                pass
+        return _SEARCH.format(search=search)
+
+    def _timeouts(self) -> str:
+        if self.script.run:
+            return '\n[timeouts]\nrun = "30m"                 # for one launch, which compiles the model afresh\n'
+        return '\n# [timeouts]\n# run = "10m"               # for one launch\n'
+
+    def _cases(self) -> str:
+        shape, gke = self.shape, self.job.gke
+        is_real = self.job.shape_source is not None
+        folds = fold_cases(shape) if is_real else [Fold(case, (case,)) for case in shape.cases]
+        known = ["hosts_per_slice"] * bool(self.is_proxy or (gke and gke.tpu))
+        known += ["set slices", "more slices"] * bool(gke and gke.slices)
+        self.remarks += [note for note in shape.notes if not any(words in note for words in known)]
+        if len(shape.cases) > MOST_CASES:
+            self.remarks.append(
+                f"Folded {len(shape.cases)} distinct collectives into {len(folds)} cases, which keep"
+                f" {_kept_bytes(folds):.0%} of the bytes and all of the calls. Comments say what each stands for."
+            )
+        text = _CASES
+        if self.kind.own_job:
+            text += comment(f"The {self.kind.name} engine times your job as a whole; these serve the other engines.")
+        elif not is_real and (self.job.texts or self.is_proxy):
+            self.remarks.append("Could not see the job's collectives; add --from its profile or its compiled HLO.")
+        return text + "".join("\n" + "".join(_case_table(fold)) for fold in folds)
 
 
 def _kept_bytes(folds: Sequence[Fold]) -> float:
@@ -125,18 +318,13 @@ def _case_table(fold: Fold) -> Iterator[str]:
         sizes = [member.bytes for member in fold.members]
         dtypes = ", ".join(dict.fromkeys(member.dtype for member in fold.members))
         span = f"{format_size(min(sizes))} to {format_size(max(sizes))}"
-        yield _comment(f"Folded from {len(sizes)} collectives of {span} ({dtypes}).")
-    yield f"[[case]]\nname = {json.dumps(case.name)}\nop = {json.dumps(case.op)}\nbytes = {_exact_size(case.bytes)}\n"
+        yield comment(f"Folded from {len(sizes)} collectives of {span} ({dtypes}).")
+    yield "[[case]]\n"
+    yield settings({"name": case.name, "op": case.op or "", "bytes": _exact_size(case.bytes)})
     yield f"calls = {int(case.calls) if case.calls == int(case.calls) else float(f'{case.calls:.6g}')}\n"
-    yield f"in_flight = {min(case.in_flight, MOST_IN_FLIGHT)}\ndtype = {json.dumps(case.dtype)}\n"
+    yield settings({"in_flight": min(case.in_flight, MOST_IN_FLIGHT), "dtype": case.dtype})
 
 
-def _exact_size(size: int) -> str:
+def _exact_size(size: int) -> str | int:
     units = (("GiB", GiB), ("MiB", MiB), ("KiB", KiB))
-    return next((f'"{size // scale}{unit}"' for unit, scale in units if size % scale == 0), str(size))
-
-
-def _comment(text: str) -> str:
-    """Paths and names come from outside, and must not end the comment."""
-    safe = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return "".join(f"# {line}\n" for line in textwrap.wrap(safe, 116, break_long_words=False, break_on_hyphens=False))
+    return next((f"{size // scale}{unit}" for unit, scale in units if size % scale == 0), size)

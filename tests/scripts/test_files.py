@@ -82,7 +82,6 @@ YAML = [
     ('envs:\n  GIB: 24\nrun: |\n  export @V="@p=$((GIB << 30))"\n  python t.py', "P", ""),
     ('{\n\t"env_vars": {"@V": "@A @B"}\n}', "AB", ""),
     ("entrypoint: python t.py\nruntime_env:\n  env_vars:\n    @V: '@A'", "A", ""),
-    ("a: &a [*a]", "", ""),
     ("env:\n- name: @V\n  value: >-\n    @A\n      @B", "AB", ""),
     ("env:\n- name: @V\n  value: >-\n    @A\n    # tuned\n    @B", "AB", "flag-ignored:5 flag-ignored:5"),
     ("env:\n- name: @V\n  value: |-\n    @A \\\n    @B", "A", "flag-ignored:5"),

@@ -51,8 +51,8 @@ def test_only_the_chunk_size_matters_to_a_permute(plan):
 def test_a_starved_baseline_is_noted_with_a_pool_that_fits(plan):
     done = plan(cluster("simulated"), GRADIENTS, "--json", "--flags", f"--{PREMAP.name}={16 * MiB}")
     assert rules(done) == ["premap-exhausted"]
-    assert done.json["premap"] == {"demand": 384 * MiB, "pool": 16 * MiB, "limit": None, "devices_per_host": 4}
-    assert 384 * MiB <= done.json["findings"][0]["flags"][PREMAP.name] <= 768 * MiB
+    assert done.json["premap"] == {"demand": 192 * MiB, "pool": 16 * MiB, "limit": None, "devices_per_host": 4}
+    assert 192 * MiB <= done.json["findings"][0]["flags"][PREMAP.name] <= 384 * MiB
     assert PREMAP.name in done.json["space"]["matter"]
 
 
@@ -115,7 +115,7 @@ def test_a_job_that_gives_one_number_has_no_pieces(plan):
 def test_the_text_has_every_answer_and_its_assumptions(plan):
     text = plan(cluster("jax", 4, 'launcher = "slurm"'), GRADIENTS).stdout
     assert "gradients  all_reduce  32 MiB      1          1       4    8 MiB          4" in text
-    for words in ("Can matter", "distinct", "384 MiB", "about 12%", "chip-hours on 16 chips", "A launch takes"):
+    for words in ("Can matter", "distinct", "224 MiB", "about 12%", "chip-hours on 16 chips", "A launch takes"):
         assert words in text
 
 

@@ -1,5 +1,6 @@
 """``mxtune init``."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,31 +13,70 @@ from mxtune.files import write_atomic
 
 
 def command(
-    source: Annotated[
-        str | None,
-        typer.Option("--from", metavar="PROFILE_OR_HLO", help="Take the slice count and the collectives from this."),
+    sources: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--from",
+            metavar="SOURCE",
+            help="Your job's xpk or gcluster script, JobSet, profile or compiled HLO. May be repeated.",
+        ),
     ] = None,
     engine: Annotated[
-        str | None, typer.Option(metavar="E", help="jax, command, emulated or simulated (the default).")
+        str | None,
+        typer.Option(
+            metavar="E",
+            help="jax, command, emulated or simulated. Default: jax for a submit script or a JobSet, else simulated.",
+        ),
     ] = None,
+    proxy: Annotated[
+        bool, typer.Option("--proxy", help="Search on slices of one host, and check the winner at full size.")
+    ] = False,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="A new file to write. Default: stdout.")
     ] = None,
 ) -> None:
-    """Write a commented sweep file, for your own job's collectives if given its profile or compiled HLO."""
-    from mxtune.sweepfile.init import DEFAULT_ENGINE, SAMPLE, draft_sweep, read_shape
+    """Write a commented sweep file, for your own job if given how it is launched, its profile or its compiled HLO."""
+    from mxtune.sweepfile.init import default_engine, draft_for_job, draft_proxy
+    from mxtune.sweepfile.known_job import read_sources
     from mxtune.sweepfile.schema import check_engine
 
-    engine = DEFAULT_ENGINE if engine is None else check_engine(engine)
-    if output and (output.is_dir() or (output.is_file() and output.stat().st_size)):
-        raise InputError(f"{output} exists already; remove it, or name a new file")
-    if source is not None and not source.strip():
-        raise InputError("--from is empty; name a profile, its folder, or a file of compiled HLO text")
-    text, remarks = draft_sweep(engine, read_shape(source) if source else SAMPLE, source)
-    if output and str(output) != "-":
+    sources = sources or []
+    engine = None if engine is None else check_engine(engine)
+    output = None if str(output) == "-" else output
+    _refuse_to_overwrite(output)
+    full_size = output.with_stem(f"{output.stem}-full") if output and proxy else None
+    _refuse_to_overwrite(full_size)
+    if not all(source.strip() for source in sources):
+        raise InputError("--from is empty; name a submit script, a JobSet, a profile or a file of compiled HLO text")
+    job = read_sources(sources)
+    engine = engine or default_engine(job, proxy)
+    text, remarks = draft_for_job(engine, job)
+    if full_size:
+        write_atomic(full_size, text)
+    if proxy:
+        full_remarks = remarks
+        text, remarks = draft_proxy(engine, job, _how_to_check(sources, engine, output, full_size))
+        remarks += [f"{full_size}: {each}" for each in full_remarks if full_size and each not in remarks]
+    if output:
         write_atomic(output, text)
-        remarks.append(f"Wrote {output}, for the {engine} engine. Next: mxtune plan {output}")
+        written = f"{output} and {full_size}" if proxy else f"{output}, for the {engine} engine"
+        remarks.append(f"Wrote {written}. Next: mxtune plan {shlex.quote(str(output))}")
     else:
         sys.stdout.buffer.write(text.encode())  # TOML is UTF-8, whatever the terminal is
     for remark in remarks:
         say(remark)
+
+
+def _refuse_to_overwrite(path: Path | None) -> None:
+    if path and (path.is_dir() or (path.is_file() and path.stat().st_size)):
+        raise InputError(f"{path} exists already; remove it, or name a new file")
+
+
+def _how_to_check(sources: list[str], engine: str, output: Path | None, full_size: Path | None) -> str:
+    run = shlex.quote(f"runs/{output.stem}") if output else "RUN"
+    compare = f'mxtune compare {shlex.quote(str(full_size or "full.toml"))} --flags "$(mxtune emit {run})"'
+    if full_size:
+        return f"So check its winner at full size: {compare}"
+    options = [word for source in sources for word in ("--from", source)]
+    init = shlex.join(["mxtune", "init", *options, "--engine", engine, "-o", "full.toml"])
+    return f"So check its winner at full size: {init} && {compare}"

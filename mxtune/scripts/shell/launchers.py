@@ -202,6 +202,7 @@ class Launchers:
 
     def _program_itself(self, argv: list[Text], variables: Environment, given: bool, barrier: str) -> Invocation:
         """`given` is whether its own options set the flags."""
+        self.reading.programs.append(argv)
         name = _program(argv[0])
         runs_python = _PYTHON.fullmatch(name) and not _PYTHON_CHORE.match(" ".join(word.chars for word in argv[1:3]))
         for before, word in itertools.pairwise(argv):

@@ -1,0 +1,60 @@
+"""Warns, before a chip is held, where the user's job would undo the flags that each launch gives it."""
+
+from mxtune.engines.command.settings import CommandSettings
+from mxtune.findings import Finding
+from mxtune.flags.table import VARIABLE
+from mxtune.masking import MASK
+from mxtune.naming import name_some
+from mxtune.search.space import entries
+from mxtune.sweepfile.file import SweepFile
+
+_COMMAND = "command.run"
+
+
+def overwrite_notes(sweep: SweepFile) -> list[Finding]:
+    """By the job's command, and those of its scripts that are on this machine."""
+    notes = _blank_notes("cluster.setup", sweep.cluster.setup or "")
+    if sweep.engine.own_job:
+        settings = sweep.setup().table(CommandSettings)
+        notes += _blank_notes(_COMMAND, " ".join(settings.run))
+        notes += _command_notes(sweep, settings)
+    return notes
+
+
+def _blank_notes(where: str, command: str) -> list[Finding]:
+    """For what `mxtune init` could not write, or would not."""
+    message = "{} stands for a value that `mxtune init` left out; put that in its place"
+    return [
+        Finding(rule="not-filled-in", severity="note", where=where, message=message.format(blank))
+        for blank in (MASK, "${UNKNOWN}")
+        if blank in command
+    ]
+
+
+def _command_notes(sweep: SweepFile, settings: CommandSettings) -> list[Finding]:
+    from mxtune.scripts.job_script import command_script  # its parsers are slow to import
+    from mxtune.scripts.overwrites import find_overwrites
+
+    folder = sweep.folder / (settings.cwd or "")
+    found = find_overwrites(command_script(settings.run), _COMMAND, folder)
+
+    def note(rule: str, place: str, message: str) -> Finding:
+        where = _COMMAND if place.startswith(f"{folder / _COMMAND}:") else place
+        return Finding(rule=rule, severity="note", where=where, message=message)
+
+    replaces = (
+        f"the job replaces or drops {VARIABLE} here, so no launch would get the sweep's flags; "
+        f'move its flags to [baseline], and take this out or write {VARIABLE}="... ${VARIABLE}"'
+    )
+    notes = [note("flags-overwritten", place, replaces) for place in dict.fromkeys(found.replaced)]
+    for name in entries(sweep.problem()):
+        if name in found.appended:
+            message = f"the job adds --{name} after the sweep's flags, and the last one wins; move it to [baseline]"
+            notes.append(note("flags-overwritten", found.appended[name], message))
+    if found.unread and not found.replaced:
+        message = (
+            f"the job runs {name_some(list(dict.fromkeys(found.unread)))}, which cannot be read here; "
+            f"see that it does not set {VARIABLE}, as `mxtune diagnose flags` on a copy would tell"
+        )
+        notes.append(note("script-unread", _COMMAND, message))
+    return notes

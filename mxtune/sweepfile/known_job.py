@@ -1,0 +1,156 @@
+"""What the sources of ``init --from`` tell of a job: profiles, compiled HLO, submit scripts and JobSets."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mxtune.errors import InputError
+from mxtune.files import decode_text
+from mxtune.flags.flagset import FlagSet
+from mxtune.flags.table import PREMAP, VARIABLE
+from mxtune.profiles.hlo import is_program_text, read_hlo
+from mxtune.profiles.shape import JobShape
+from mxtune.scripts.submission import Submission, read_submission
+from mxtune.sweepfile.baseline import for_all_hosts
+from mxtune.sweepfile.gke_job import GkeJob, read_gke_job
+
+if TYPE_CHECKING:
+    from mxtune.profiles.host_profile import HostProfile
+
+_HEAD = 4096
+_NO_FLAG_HELPS = {"none": "The job hardly waits for the DCN", "late-peer": "The job waits for a late host"}
+
+
+@dataclass(kw_only=True)
+class KnownJob:
+    """What no source shows is None or empty.
+
+    `script` is what a host runs, and `texts` are the launch files as typed. The rest is from a profile: the TPU's
+    `generation`, the `rules` that its diagnosis found, the `premap` that it advises, and the seconds of a `step` and
+    of the wait for the DCN that a flag could shorten (`exposed`).
+    """
+
+    shape: JobShape | None = None
+    shape_source: str | None = None
+    gke: GkeJob | None = None
+    script: str = ""
+    texts: list[str] = field(default_factory=list)
+    flags: FlagSet = field(default_factory=FlagSet)
+    generation: str | None = None
+    rules: set[str] | None = None
+    premap: int | None = None
+    step: float | None = None
+    exposed: float | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+def read_sources(sources: Sequence[str]) -> KnownJob:
+    """Each is told by its content. A pipe can be read only once, so is taken for HLO."""
+    programs, launch_files, profiles = [], [], []
+    for source in dict.fromkeys(sources):
+        path = Path(source)
+        if path.is_fifo() or (path.is_file() and is_program_text(path)):
+            programs.append(source)
+        elif _is_launch_file(path):
+            launch_files.append(path)
+        else:
+            profiles.append(source)
+    if programs[1:]:
+        raise InputError(f"{programs[0]} and {programs[1]} are both compiled programs; name the one of a training step")
+    job = KnownJob()
+    _add_launch_files(job, [read_submission(path) for path in launch_files])
+    if programs:
+        job.shape, job.shape_source = read_hlo(Path(programs[0])), programs[0]
+    if profiles:
+        _add_profiles(job, profiles)
+    return job
+
+
+def _is_launch_file(path: Path) -> bool:
+    """Text, and if it is JSON then a Kubernetes object, since any other would be a trace."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        head = decode_text(file.read(_HEAD))
+    if not head.strip() or re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", head):
+        return False
+    is_json = re.match(r'\s*(\{\s*"|\[\s*[{\]])', head)
+    return not is_json or '"apiVersion"' in head
+
+
+def _add_launch_files(job: KnownJob, submissions: Sequence[Submission]) -> None:
+    """One may submit the job, and one may be the script that the job runs."""
+    submitting = [each for each in submissions if each.argv or each.manifest]
+    others = [each for each in submissions if each not in submitting]
+    for kind in (submitting, others):
+        if kind[1:]:
+            raise InputError(f"{kind[0].path} and {kind[1].path} each describe a job; name the one to tune")
+    for submission in submitting:
+        job.gke = read_gke_job(submission)
+        job.script = job.gke.script if job.gke else ""
+    for submission in others:
+        if submission.flags is None and not re.search(r"\bpython", submission.script):
+            raise InputError(
+                f"{submission.path} is not a profile or compiled HLO, and mxtune sees no job in it; name a script that "
+                f"runs `xpk workload create` or `gcluster job submit` or sets {VARIABLE}, or the JobSet itself"
+            )
+        job.script = _with_script(job.script, submission)
+    for submission in (*submitting, *others):
+        job.texts.append(submission.text)
+        job.remarks += submission.doubts
+        if submission.flags is not None:
+            job.flags, notes = for_all_hosts(submission.flags, str(submission.path))
+            job.remarks += [f"{note.where}: {note.message}." for note in notes]
+    if submissions and all(each.flags is None for each in submissions):
+        job.remarks.append(
+            f"Saw no {VARIABLE}. If the image or a script in it sets any, add --from that file, or fill in [baseline]."
+        )
+
+
+def _with_script(outer: str, inner: Submission) -> str:
+    """The job's script, with the text of a file that it runs in place of the call, which would reset the flags."""
+    if not outer or not inner.script:
+        return outer or inner.script
+    call = rf"(?:\b(?:ba)?sh +(?:\S*/)?|(?<![^\s(])\.?/(?:\S*/)?){re.escape(inner.path.name)}(?= *(?:$|[\n;&|)>]))"
+    return re.sub(call, lambda _: f"{{\n{inner.script}\n}}", outer)
+
+
+def _add_profiles(job: KnownJob, sources: Sequence[str]) -> None:
+    """Compiled HLO shows the collectives better, so a profile gives them only where there is none."""
+    from mxtune.profiles.captures import split_runs
+    from mxtune.profiles.collectives import job_shape
+    from mxtune.profiles.read import read_profiles
+
+    try:
+        profiles = read_profiles(sources)
+    except InputError as error:
+        raise InputError(f"{error}; or name a local file: compiled HLO text, a submit script or a JobSet") from None
+    if job.shape is None:
+        job.shape, job.shape_source = job_shape(split_runs(profiles)[0]), ", ".join(sources)
+    _add_diagnosis(job, profiles)
+
+
+def _add_diagnosis(job: KnownJob, profiles: Sequence["HostProfile"]) -> None:
+    from mxtune.diagnose.trace import diagnose_profiles, profiled_budget
+
+    diagnosis = diagnose_profiles(profiles, flags=job.flags, budget=profiled_budget(profiles))
+    job.rules = {finding.rule for finding in diagnosis.findings}
+    advised = [int(finding.flags[PREMAP.name]) for finding in diagnosis.findings if PREMAP.name in finding.flags]
+    if advised and max(advised) > job.flags.size(PREMAP):
+        job.premap = max(advised)
+    job.generation = diagnosis.details["tpu"]
+    dcn = diagnosis.details["dcn"]
+    if dcn is None:
+        job.rules = None
+        job.step = max((host.step_seconds or 0 for host in profiles), default=0) or None
+        job.remarks.append("The profile does not show how long a step waits for the DCN; set exposed under [job].")
+    else:
+        job.step, job.exposed = dcn["step_seconds"], dcn["most_gain_seconds"]
+        if dcn["advice"] in _NO_FLAG_HELPS:
+            job.rules = set()
+            job.remarks.append(f"{_NO_FLAG_HELPS[dcn['advice']]}, so a sweep is unlikely to pay; see diagnose trace.")
+    if job.step and diagnosis.details["measured_on"]:
+        job.remarks.append(f"The times under [job] are from mxtune's own {diagnosis.details['measured_on']} run.")
