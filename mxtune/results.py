@@ -53,18 +53,6 @@ class Timing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Swap:
-    """Two hosts, by rank, that sent each other `bytes` at once. Each has its seconds by its own clock."""
-
-    round: int
-    a: int
-    b: int
-    bytes: int
-    a_seconds: float
-    b_seconds: float
-
-
-@dataclass(frozen=True, kw_only=True)
 class Measurement:
     """A launch that worked, by case name. `findings` are doubts about its timings."""
 
@@ -72,7 +60,6 @@ class Measurement:
     devices_per_host: int = 1
     findings: tuple[Finding, ...] = ()
     nan_loss: bool = False  # the job printed a loss that is NaN or infinite
-    swaps: tuple[Swap, ...] = ()  # where the launch timed the links
 
     @property
     def seconds(self) -> dict[str, float]:

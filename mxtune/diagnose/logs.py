@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from mxtune.diagnose.premap import advise_premap
+from mxtune.diagnose.triage import trouble_findings
 from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet, FlagValue
@@ -25,14 +26,15 @@ _REJECTIONS = {
 
 
 def diagnose_logs(logs: Sequence[HostLog], budget: MemoryBudget) -> Diagnosis:
-    """Conclusive if some host's log shows a start of libtpu, and all of them could be read."""
+    """Conclusive if some host's log shows a start of libtpu, all of them could be read, and none ends too early."""
     hosts = [log for log in logs if log.starts or log.rejected]
     started = any(start.flags is not None or start.pool is not None for log in hosts for start in log.starts)
-    findings = [*_rejected(hosts), *_too_large(hosts), *_exhausted(hosts, budget), *_ignored(hosts)]
+    findings = [*_rejected(hosts), *_too_large(hosts), *trouble_findings(logs)]
+    findings += [*_exhausted(hosts, budget), *_ignored(hosts)]
     findings += [*_flags_differ(hosts), *_blind_spots(logs, shows_libtpu=started or bool(findings))]
     return Diagnosis(
         findings=tuple(findings),
-        conclusive=started and not any(log.damage for log in logs),
+        conclusive=started and not any(log.damage for log in logs) and not _ends_before_megascale(hosts),
         details={"flags": dict(_usual_flags(hosts)), "hosts": [_host_json(log) for log in hosts]},
     )
 
@@ -197,11 +199,21 @@ def _flags_differ(logs: Sequence[HostLog]) -> Iterator[Finding]:
             )
 
 
+def lacks_megascale(logs: Sequence[HostLog]) -> bool:
+    """Whether libtpu logs its start, and MegaScale never does."""
+    starts = [start for log in logs for start in log.starts]
+    return bool(starts) and all(start.flags is not None and not start.shows_megascale for start in starts)
+
+
+def _ends_before_megascale(logs: Sequence[HostLog]) -> bool:
+    slices = _usual_flags(logs).get("megascale_num_slices", 1)
+    return lacks_megascale(logs) and isinstance(slices, int) and slices > 1
+
+
 def _blind_spots(logs: Sequence[HostLog], shows_libtpu: bool) -> Iterator[Finding]:
     for log in logs:
         for damage in log.damage:
             yield Finding(rule="log-unreadable", severity="note", where=log.name, message=f"Not read in full: {damage}")
-    starts = [start for log in logs for start in log.starts]
     where = name_some([log.name for log in logs])
     if not shows_libtpu:
         yield Finding(
@@ -211,9 +223,7 @@ def _blind_spots(logs: Sequence[HostLog], shows_libtpu: bool) -> Iterator[Findin
             message="No start of libtpu is logged here. Its log is tpu_driver.INFO in TPU_LOG_DIR (/tmp/tpu_logs by"
             " default); TPU_STDERR_LOG_LEVEL=0 sends it to the job's output too.",
         )
-    elif starts and all(
-        start.flags and start.pool is None and not start.peak and not start.exhausted for start in starts
-    ):
+    elif lacks_megascale(logs) and not any(log.troubles for log in logs):
         yield Finding(
             rule="not-multislice",
             severity="note",

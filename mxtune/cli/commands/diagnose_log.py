@@ -1,7 +1,6 @@
 """``mxtune diagnose log``."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,20 +16,20 @@ _HOSTS_SHOWN = 16
 
 
 def command(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Log files, or folders such as TPU_LOG_DIR.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Logs, folders such as TPU_LOG_DIR, or gs://.")],
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A host's RAM, to cap the advice.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Read libtpu's logs: premap exhaustion and demand, the flags that arrived, and rejected flags."""
+    """Read libtpu's logs: why a job hung or died, premap's demand, and the flags that arrived."""
     from mxtune.diagnose.logs import diagnose_logs
     from mxtune.hosts.budget import MemoryBudget
     from mxtune.profiles.logs import read_logs
 
     budget = MemoryBudget(ram=size_option("--host-memory", host_memory))
-    logs = read_logs([Path("/dev/stdin") if str(path) == "-" else path for path in paths])
+    logs = read_logs(["/dev/stdin" if path == "-" else path for path in paths])
     if not logs:
         raise InputError(f"{paths[0]} holds no log; name a log, or a folder such as TPU_LOG_DIR")
-    if all(log.damage and not log.starts and not log.rejected for log in logs):
+    if all(log.damage and not (log.starts or log.rejected or log.troubles) for log in logs):
         raise InputError(f"cannot read {logs[0].damage[0]}; check the file, or fetch it again")
     diagnosis = diagnose_logs(logs, budget)
     show_diagnosis(diagnosis, as_json, _summary(diagnosis))

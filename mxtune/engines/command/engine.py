@@ -2,31 +2,39 @@
 
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mxtune.engines.base import EngineKind, Inventory, Request, Setup
-from mxtune.engines.command.metric import MetricError, as_seconds, find_matches, read_seconds
+from mxtune.engines.command.frameworks import FRAMEWORKS
+from mxtune.engines.command.metric import NAN_LOSS, MetricError, Printed, measurement_of
 from mxtune.engines.command.settings import CommandSettings
-from mxtune.engines.failures import PIECE_TOO_LARGE, classify, hidden_rejection, host_failure
+from mxtune.engines.command.watch import Watch
+from mxtune.engines.failures import PIECE_TOO_LARGE, classify, hidden_failure, host_failure
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.output import read_output
 from mxtune.engines.preflight import SurveyError, survey_hosts, unchecked
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
-from mxtune.jobs import PYTHON, SCRATCH, Cluster, Host, HostResult, Job, Process
-from mxtune.naming import name_some
-from mxtune.results import Failure, Measurement, Timing
+from mxtune.jobs import PYTHON, SCRATCH, Cluster, Host, Job, JobResult, Process
+from mxtune.masking import mask_text, mask_words
+from mxtune.naming import counted
+from mxtune.results import Failure, Measurement
 
 PROFILE_FOLDER = f"{SCRATCH}/out"
 
+_GRACE = 2.0  # seconds: the host that failed first may be slower to say so than a peer that echoes it
 _A_PYTHON = re.compile(r"python[\d.]*")
 _EXAMPLE = r"""
 [command]                   # started afresh for each launch, in this folder, with LIBTPU_INIT_ARGS set
 run = ["python3", "train.py"]
 metric = 'completed step: \d+, seconds: (?P<value>[\d.]+)'    # finds a step's seconds; this one fits MaxText
 skip = 3                    # first matches to drop as warm-up
+# framework = "maxtext"     # or axlearn or levanter, in place of metric and skip
 """
 
 
@@ -35,12 +43,16 @@ class CommandEngine:
         self._setup, self._settings = setup, settings
         self._cases = [case.name for case in setup.cases]
         self._libtpu: str | None = None
+        self._argv = _with_python(settings.run, setup.python)
         if not settings.names_cases and len(self._cases) != 1:
             raise InputError(f"[command] metric must tell {len(self._cases)} cases apart; add a group (?P<case>\\w+)")
 
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         """The job needs neither jax nor libtpu, nor even Python. On this machine libtpu is never loaded."""
-        program = self._find_program() if cluster.local else self._settings.run[0]
+        for flags in flag_sets:
+            self._flag_variables(flags)
+        program = self._find_program() if cluster.local else self._argv[0]
+        program = program if self._setup.python == PYTHON else self._setup.python
         runs_from_anywhere = program.startswith(("/", "~/")) or "/" not in program
         is_python = runs_from_anywhere and _A_PYTHON.fullmatch(os.path.basename(program))
         if cluster.local and not is_python:
@@ -60,22 +72,45 @@ class CommandEngine:
         job = Job(
             processes=tuple(self._process(host, request, cluster.local) for host in hosts),
             folder=request.folder,
-            start_timeout=self._setup.start_timeout,
+            start_timeout=self._start_timeout,
             run_timeout=self._setup.run_timeout,
             number=request.number,
             stop_marker=PIECE_TOO_LARGE,
-            keep=(self._settings.metric,),
+            keep=(self._settings.metric, NAN_LOSS),
             coordinated=not cluster.local,
+            watch=Watch(self._settings, self._cases),
+            grace=_GRACE,
         )
+        began = time.monotonic()
         result = cluster.run(job)
-        return classify(result, self._libtpu) or self._read(result.hosts)
+        return self._read(result, time.monotonic() - began)
+
+    def describe(self) -> str:
+        """As comments, since it follows a manifest."""
+        where = f"once, in {self._local_folder}" if self._setup.local else "on every host"
+        if self._settings.cwd and not self._setup.local:
+            where += f", in {self._settings.cwd}"
+        variables = [*libtpu_env(FlagSet()), *self._setup.env, *self._flag_variables(FlagSet())]
+        text = (
+            f"Each launch runs this {where}, with {', '.join(dict.fromkeys(variables))} set:\n"
+            f"{shlex.join(mask_words(self._argv))}"
+        )
+        lines = ("".join(filter(str.isprintable, line.expandtabs(4))) for line in text.splitlines())
+        return "".join(f"# {line}\n" for line in lines)
+
+    @property
+    def _start_timeout(self) -> float:
+        """A job that shows no sign of joining until its results come has no less than `run`, unless `start` is set."""
+        setup = self._setup
+        is_default = setup.start_timeout == Setup.start_timeout
+        return max(setup.start_timeout, setup.run_timeout) if is_default else setup.start_timeout
 
     @property
     def _local_folder(self) -> Path:
         return self._setup.folder.absolute() / os.path.expanduser(self._settings.cwd or "")
 
     def _find_program(self) -> str:
-        folder, program = self._local_folder, os.path.expanduser(self._settings.run[0])
+        folder, program = self._local_folder, os.path.expanduser(self._argv[0])
         if not folder.is_dir():
             raise InputError(f"[command] cwd: there is no folder {folder}; correct the path")
         path = self._setup.env.get("PATH", os.environ.get("PATH", os.defpath))
@@ -86,7 +121,11 @@ class CommandEngine:
             fix = f'make it executable and write "./{program.removeprefix("./")}", or put its interpreter first'
         else:
             fix = "give each word as an item of its own" if " " in program else "check its name, and the PATH"
-        raise InputError(f"[command] run: cannot run {program!r} in {folder}; {fix}")
+        raise InputError(f"[command] run: cannot run {mask_text(program)!r} in {folder}; {fix}")
+
+    def _flag_variables(self, flags: FlagSet) -> dict[str, str]:
+        framework = FRAMEWORKS.get(self._settings.framework or "")
+        return framework.flag_variables(flags, self._setup.env) if framework else {}
 
     def _process(self, host: Host, request: Request, local: bool) -> Process:
         def fill(text: str) -> str:
@@ -96,39 +135,63 @@ class CommandEngine:
             **libtpu_env(request.flags),
             "TPU_LOG_DIR": f"{SCRATCH}/out/logs/{host.name}",  # in case the job sends its stderr elsewhere
             **{name: fill(value) for name, value in self._setup.env.items()},
+            **self._flag_variables(request.flags),
             "MXTUNE_LAUNCH": request.name,
             "MXTUNE_PROFILE_DIR": PROFILE_FOLDER,
         }
-        argv = tuple(map(fill, self._settings.run))
+        argv = tuple(map(fill, self._argv))
         cwd = str(self._local_folder) if local else self._settings.cwd or "."
         if not cwd.startswith(("/", "~")):
             argv, cwd = _in_relative_folder(argv, self._setup.folder.absolute(), cwd), "."
         return Process(host=host, argv=argv, env=env, cwd=cwd)
 
-    def _read(self, hosts: Sequence[HostResult]) -> Measurement | Failure:
-        """A host that prints no timing, as is usual for all but the first, is passed over."""
-        found = {host.host: find_matches(read_output(host.output), self._settings, self._cases) for host in hosts}
-        timings = {}
-        for case in self._cases:
-            printers = [host for host in hosts if case in found[host.host]]
-            if not printers:
-                missing = host_failure("no-output", self._explain_missing(case, found), hosts[0])
-                return hidden_rejection(hosts, self._libtpu) or missing
-            series = []
-            for host in printers:
-                try:
-                    series.append(read_seconds(case, found[host.host][case], self._settings.skip))
-                except MetricError as error:
-                    return host_failure(error.kind, f"{host.host.name}: {error}", host)
-            firsts = [as_seconds(found[host.host][case][0]) or 0 for host in printers]
-            first_call = max(firsts) if self._settings.skip else None
-            timings[case] = Timing(samples=_slowest(series), first_call=first_call or None, warmup=self._settings.skip)
-        return Measurement(timings=timings)
+    def _read(self, result: JobResult, wall_seconds: float) -> Measurement | Failure:
+        hosts = {host.host.name: host for host in result.hosts}
+        printed = {name: Printed(read_output(host.output), self._settings, self._cases) for name, host in hosts.items()}
+        steps = max((len(figures) for host in printed.values() for figures in host.figures.values()), default=0)
+        ended_by_us = result.timed_out is None and all(host.ok or host.ending == "stopped" for host in result.hosts)
+        if ended_by_us:
+            failure = hidden_failure(result.hosts, self._libtpu, mid_run=steps > 0)
+        else:
+            failure = classify(result, self._libtpu, mid_run=steps > 0)
+        if failure:
+            return self._with_advice(failure, result, steps)
+        try:
+            return measurement_of(printed, self._settings, self._cases, wall_seconds)
+        except MetricError as error:
+            failure = host_failure(error.kind, str(error), hosts.get(error.host or "", result.hosts[0]))
+            return replace(failure, unexplained=error.kind == "no-output", mid_run=steps > 0)
 
-    def _explain_missing(self, case: str, found: Mapping[Host, Mapping[str, Sequence[str]]]) -> str:
-        if named := sorted({name for matches in found.values() for name in matches}):
-            return f"the job printed no time for case {case}, only for {name_some(named)}; check the cases' names"
-        return f"the job ended well, but nothing that it printed matches '{self._settings.metric}'; check the metric"
+    def _with_advice(self, failure: Failure, result: JobResult, steps: int) -> Failure:
+        """A time-out may mean only that the sweep file does not fit the job."""
+        advice = ""
+        samples = steps - self._settings.skip
+        if result.timed_out == "start" and failure.kind == "cluster":
+            advice = "a job has joined once MegaScale has started or the metric has matched"
+        elif result.timed_out == "run" and failure.kind == "hung" and failure.unexplained and samples > 0:
+            fix = f"if it never exits, set samples = {samples} or fewer under [command] to end it there"
+            if self._settings.samples:
+                fix = f"lower samples = {self._settings.samples}, or raise the time-out"
+            advice = f"it had printed {counted(samples, 'time')} after skip; {fix}"
+        return replace(failure, message=f"{failure.message} ({advice})") if advice else failure
+
+
+def _with_python(argv: Sequence[str], python: str) -> tuple[str, ...]:
+    """`argv` under another interpreter: in the place of its own, or else first on the PATH of its script."""
+    if python == PYTHON:
+        return tuple(argv)
+    if _A_PYTHON.fullmatch(os.path.basename(argv[0])):
+        return python, *argv[1:]
+    own_path = re.search(r"/python[\d.]*(?![\w./-])", " ".join(argv))
+    if own_path or os.path.basename(python) not in ("python", "python3"):
+        raise InputError(
+            f"--python {python} cannot be put into [command] run, which does not start with a Python;"
+            " start run with one, or have the script call python3 and name a bin/python3"
+        )
+    home = "~/" if python.startswith("~/") else ""
+    program = "~/" if argv[0].startswith("~/") else ""
+    script = f'python=$(command -v {home}"$1") || exit; PATH="${{python%/*}}:$PATH"; shift; exec {program}"$@"'
+    return "sh", "-c", script, "sh", python.removeprefix(home), argv[0].removeprefix(program), *argv[1:]
 
 
 def _in_relative_folder(argv: Sequence[str], start: Path, folder: str) -> tuple[str, ...]:
@@ -138,12 +201,6 @@ def _in_relative_folder(argv: Sequence[str], start: Path, folder: str) -> tuple[
     return "sh", "-c", script, "sh", str(start), folder, argv[0].removeprefix(home), *argv[1:]
 
 
-def _slowest(series: Sequence[Sequence[float]]) -> tuple[float, ...]:
-    """Each sample on the host that was slowest in it."""
-    longest = max(map(len, series))
-    return tuple(max(each[index] for each in series if index < len(each)) for index in range(longest))
-
-
 COMMAND = EngineKind(
     name="command",
     summary="your own job, timed from its output",
@@ -151,9 +208,10 @@ COMMAND = EngineKind(
     measured_on=lambda setup: "command",
     tables={"command": CommandSettings},
     needs_table=True,
+    describe=lambda setup: CommandEngine(setup, setup.table(CommandSettings)).describe(),
     own_job=True,
     one_number=lambda setup: not setup.table(CommandSettings).names_cases,
     compiles_for_tpu=lambda setup: setup.platform == "tpu" and not setup.local,
     example=_EXAMPLE,
-    to_fill_in="put your job's command and its step-time pattern under [command]",
+    to_fill_in="put your job's command and its framework or step-time pattern under [command]",
 )

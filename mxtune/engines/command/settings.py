@@ -4,11 +4,24 @@ import re
 import shlex
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from mxtune.engines.command.frameworks import FRAMEWORKS, Framework
 from mxtune.errors import suggest
-from mxtune.tables import Table, Whole
+from mxtune.masking import mask_words
+from mxtune.tables import Count, Table, Whole, one_of
 
+UNITS = ("s", "ms", "us", "per_second")
+
+_OTHER_SPELLINGS = {
+    "seconds": "s",
+    "milliseconds": "ms",
+    "microseconds": "us",
+    "\u00b5s": "us",
+    "\u03bcs": "us",
+    "per second": "per_second",
+    "per-second": "per_second",
+}
 _SHELL_SYNTAX = re.compile(r"[|&;<>`\n]|\$[\w({]|^\s*\w+=|\*|\s~")
 
 
@@ -18,37 +31,40 @@ def _arguments(value: Any) -> Any:
         try:
             return ["sh", "-c", value] if _SHELL_SYNTAX.search(value.strip()) else shlex.split(value)
         except ValueError:
-            raise ValueError(f'{value!r} has an open quote; write a list, such as ["python3", "train.py"]') from None
+            raise ValueError('it has an open quote; write a list, such as ["python3", "train.py"]') from None
     if isinstance(value, list | tuple):
         return [str(word) if type(word) in (int, float) else word for word in value]
     return value
 
 
-class CommandSettings(Table):
-    """``[command]``."""
+def _unit_name(value: Any) -> Any:
+    return _OTHER_SPELLINGS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
-    run: Annotated[tuple[str, ...], BeforeValidator(_arguments)]
-    metric: str
+
+class MetricSettings(Table):
+    """The keys of ``[command]`` that say how to read a job's output. A framework fills in those that are not set."""
+
+    framework: Annotated[str, one_of(FRAMEWORKS)] | None = None
+    metric: str = Field(default="", validate_default=True)
+    unit: Annotated[str, one_of(UNITS), BeforeValidator(_unit_name)] = "s"
     skip: Whole = 0
-    cwd: str | None = None
+    samples: Count | None = None
 
-    @field_validator("run")
+    @model_validator(mode="before")
     @classmethod
-    def _names_a_program(cls, run: tuple[str, ...]) -> tuple[str, ...]:
-        if not run or not run[0].strip():
-            raise ValueError('it names no program; write a list, such as ["python3", "train.py"]')
-        return run
-
-    @field_validator("run", "cwd")
-    @classmethod
-    def _holds_no_nul(cls, value: Any) -> Any:
-        if "\0" in "".join(value or ""):
-            raise ValueError(f"{value!r} holds a NUL, which no program can be given; remove it")
-        return value
+    def _with_the_frameworks_defaults(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        framework = FRAMEWORKS.get("".join(str(table.get("framework")).split()).lower())
+        return {"metric": framework.metric, "skip": framework.skip, **table} if framework else table
 
     @field_validator("metric")
     @classmethod
     def _finds_one_number(cls, metric: str) -> str:
+        if not metric:
+            raise ValueError(
+                f"it is missing; add a pattern that finds a step's time, or set framework to {', '.join(FRAMEWORKS)}"
+            )
         if "\b" in metric:
             raise ValueError(
                 f"{metric!r} holds a backspace; put the pattern in single quotes, so that \\b stays as typed"
@@ -72,6 +88,38 @@ class CommandSettings(Table):
     @property
     def value_group(self) -> int:
         return _value_group(self.pattern)
+
+    @property
+    def trainer(self) -> Framework | None:
+        """The framework, if it is its own step line that is read."""
+        framework = FRAMEWORKS.get(self.framework or "")
+        return framework if framework and framework.metric == self.metric else None
+
+
+class CommandSettings(MetricSettings):
+    """``[command]``."""
+
+    run: Annotated[tuple[str, ...], BeforeValidator(_arguments)]
+    cwd: str | None = None
+
+    @field_serializer("run", when_used="json")
+    def _without_secrets(self, run: tuple[str, ...]) -> list[str]:
+        """As a run folder stores it."""
+        return mask_words(run)
+
+    @field_validator("run")
+    @classmethod
+    def _names_a_program(cls, run: tuple[str, ...]) -> tuple[str, ...]:
+        if not run or not run[0].strip():
+            raise ValueError('it names no program; write a list, such as ["python3", "train.py"]')
+        return run
+
+    @field_validator("run", "cwd")
+    @classmethod
+    def _holds_no_nul(cls, value: Any) -> Any:
+        if "\0" in "".join(value or ""):
+            raise ValueError("it holds a NUL, which no program can be given; remove it")
+        return value
 
 
 def _value_group(pattern: re.Pattern[str]) -> int:

@@ -16,7 +16,10 @@ PER_PATTERN = 4 * MiB
 OUTPUT_NAME = "output.txt"
 
 _LONGEST_LINE = 64 * KiB
-_ALWAYS_KEPT = ("megascale_", "remap", "ERROR", "Error")  # plain words, which are quick to search for
+_ALWAYS_KEPT = (  # plain words, which are quick to search for
+    *("megascale_", "remap", "ERROR", "Error", "Megascale ", "Potential ", "SLICE_FAILURE", "Session "),
+    r"F\d{4} \d\d:",
+)
 _BAD_NAME = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
 
 

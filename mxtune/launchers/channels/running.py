@@ -2,16 +2,18 @@
 
 import base64
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mxtune.jobs import HostResult, Job, JobResult, Process
+from mxtune.jobs import HostResult, Job, JobResult, Process, Sign
 from mxtune.launchers.channels.coordination import place
 from mxtune.launchers.channels.output import OUTPUT_NAME, Download, Output
 from mxtune.launchers.channels.pipes import Channel, Listener, Switchboard
 from mxtune.launchers.supervisor import wire
+from mxtune.profiles.logs.troubles import STOP_LINE
 from mxtune.units import format_duration
 
 
@@ -58,7 +60,8 @@ class _Part(Listener):
         self.delivery = Download(job.folder, name)
         self.result = HostResult(host=process.host, ending="stopped", output=self.output.path)
         self.port = 0
-        self._run = run
+        self.dismissed = False  # the job has done enough, so however this process ends, it was stopped
+        self._run, self._watch = run, job.watch
         self._joined, self._doomed = _Marker(job.joined_marker), _Marker(job.stop_marker)
 
     def on_message(self, message: wire.Message) -> None:
@@ -66,11 +69,13 @@ class _Part(Listener):
             case "ready":
                 self.port = message["port"]
                 self._run.preparing.discard(self)
-            case "started" if not self._joined.text:
-                self._join()
+            case "started" if not self._joined.text and not self._watch:
+                self.join()
             case "ended":
                 exit_code, detail = message.get("exit_code"), message.get("detail", "")
                 self.result = replace(self.result, ending=message["ending"], exit_code=exit_code, detail=detail)
+                if self.dismissed:
+                    self.result = replace(self.result, ending="stopped", exit_code=None)
                 self._run.ended(self)
             case "file":
                 self.delivery.begin(message["name"])
@@ -86,9 +91,12 @@ class _Part(Listener):
             return
         self.output.write(data)
         if not self.result.joined and self._joined.found_in(data):
-            self._join()
+            self.join()
         if self._doomed.found_in(data):
             self._run.cut_short()
+        sign = self._watch(self.process.host, data) if self._watch else None
+        if sign:
+            self._run.heed(sign)
 
     def on_loss(self, why: str) -> None:
         self.give_up("lost", why)
@@ -104,7 +112,7 @@ class _Part(Listener):
         self.delivery.abandon()
         self.output.close()
 
-    def _join(self) -> None:
+    def join(self) -> None:
         self.result = replace(self.result, joined=True)
         self._run.joining.discard(self)
 
@@ -120,6 +128,7 @@ class RunningJob:
         self._deadline = time.monotonic() + job.start_timeout
         self._timed_out: Literal["start", "run"] | None = None
         self._failed = False
+        self._stop_at = math.inf  # once the job has failed
         self.preparing: set[_Part] = set()
         self.joining: set[_Part] = set()
         self.running: set[_Part] = set()
@@ -131,7 +140,7 @@ class RunningJob:
             next_beat = time.monotonic()
             while self.unfinished:
                 self._advance()
-                wake = min(next_beat, self._deadline) if self._timed else next_beat
+                wake = min(next_beat, self._end) if self._timed else next_beat
                 self._switchboard.serve(wake - time.monotonic())
                 if time.monotonic() >= next_beat:
                     self._beat()
@@ -147,7 +156,20 @@ class RunningJob:
             self._endings.append(part)
         for waiting in (self.preparing, self.joining, self.running):
             waiting.discard(part)
-        self._failed |= self._job.coordinated and not part.result.ok
+        if self._job.coordinated and not part.result.ok:
+            self._fail()
+
+    def heed(self, sign: Sign) -> None:
+        """Act on what the output shows of the whole job."""
+        if sign == "failed":
+            self._fail()
+            return
+        for part in list(self.joining):
+            part.join()
+        if sign == "finished" and self._timed and not self._failed:
+            for part in self.running:
+                part.dismissed = True
+            self._stop()
 
     def cut_short(self) -> None:
         """Bring the run timeout forward to now."""
@@ -157,6 +179,22 @@ class RunningJob:
     @property
     def _timed(self) -> bool:
         return self._stage != "stop" and bool(self.running)
+
+    @property
+    def _end(self) -> float:
+        return self._stop_at if self._failed else self._deadline
+
+    def _fail(self) -> None:
+        grace = 0 if self._stage == "prepare" else self._job.grace
+        self._failed = True
+        self._stop_at = min(self._stop_at, time.monotonic() + grace)
+
+    def _stop(self) -> None:
+        self._stage = "stop"
+        for part in self.running:
+            part.channel.tell("stop")
+            if self._job.watch:  # a job of the user's may die noisily
+                part.output.write(f"\n{STOP_LINE}\n".encode())
 
     def _prepare(self) -> None:
         job, wiring = self._job, self._wiring
@@ -176,7 +214,7 @@ class RunningJob:
                 part.give_up("stopped")
             elif part in self.running:
                 part.channel.listener, part.channel.heard = part, time.monotonic()
-                seed = wiring.port_seed if job.coordinated and rank == 0 else 0
+                seed = wiring.port_seed if job.coordinated and job.uses_ports and rank == 0 else 0
                 part.channel.tell("prepare", host=part.process.host.name, files=files, port_seed=seed)
 
     def _advance(self) -> None:
@@ -184,12 +222,10 @@ class RunningJob:
             self._go()
         if self._stage == "start" and not self.joining:
             self._stage, self._deadline = "run", time.monotonic() + self._job.run_timeout
-        if self._timed and (self._failed or time.monotonic() >= self._deadline):
+        if self._timed and time.monotonic() >= self._end:
             if not self._failed:
                 self._timed_out = "run" if self._stage == "run" else "start"
-            self._stage = "stop"
-            for part in self.running:
-                part.channel.tell("stop")
+            self._stop()
 
     def _go(self) -> None:
         self._stage = "start"

@@ -1,4 +1,4 @@
-"""Keeps the secrets in a job's environment out of its output and its logs, before they leave the host."""
+"""Keeps the secrets in a job's environment and arguments out of its output and its logs, before they leave the host."""
 
 from __future__ import annotations
 
@@ -7,30 +7,20 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-MASK = b"[masked]"
+from mxtune.masking import MASK, secrets_in_variable, secrets_in_words
+
 SHORTEST = 8  # shorter values turn up in ordinary output by chance
 
-_PASSWORD = re.compile(r"SECRET|PASS(WORD|WD|PHRASE)", re.IGNORECASE)
-_TOKEN = re.compile(r"(TOKEN|KEY|CREDENTIAL|CRED|AUTH|AUTHORIZATION|COOKIE|(^|_)(PASS|PAT))S?(?![A-Z])", re.IGNORECASE)
-_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
-
-
-def holds_secret(name: str, value: str) -> bool:
-    return bool(_IN_URL.search(value)) or _is_secret(name, value)
-
-
-def _is_secret(name: str, value: str) -> bool:
-    is_count = value.isdigit() and len(value) <= 12  # as in MAX_TOKENS
-    return bool(_PASSWORD.search(name) or (_TOKEN.search(name) and not is_count))
+_PATH_OF_ADDRESS = re.compile(r"https?://[^/]+(/.{16,})")
 
 
 def secrets_in(env: Mapping[str, str], argv: Sequence[str] = ()) -> list[bytes]:
     """Each secret as a job might print it: whole or by line, plain or escaped. The longest come first."""
-    values = []
+    values = secrets_in_words(argv)
     for name, value in env.items():
-        values += _IN_URL.findall(value)
-        if _is_secret(name, value):
-            values += [value, *value.splitlines()]
+        values += secrets_in_variable(name, value)
+    values += [line for value in values for line in value.splitlines()]
+    values += [match[1] for match in map(_PATH_OF_ADDRESS.match, values) if match]  # as an HTTP client's errors have it
     forms = {form for value in values for form in (value.strip(), repr(value)[1:-1], json.dumps(value)[1:-1])}
     return sorted((os.fsencode(form) for form in forms if len(form) >= SHORTEST), key=lambda form: (-len(form), form))
 
@@ -48,7 +38,7 @@ class Masker:
         end = self._safe_end(text) if data else len(text)
         text, self._held = text[:end], text[end:]
         for secret in self._secrets:
-            text = text.replace(secret, MASK)
+            text = text.replace(secret, MASK.encode())
         return text
 
     def _safe_end(self, text: bytes) -> int:

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mxtune.profiles.logs.lines import Line, host_in, lines_with
+from mxtune.profiles.logs import troubles
+from mxtune.profiles.logs.lines import Ending, Line, host_in, lines_with
+from mxtune.profiles.logs.troubles import Said
 
 _NEEDLES = (  # a plain search for these skips all other lines, far faster than the patterns could
     "argv[",
@@ -27,6 +29,7 @@ _PATTERNS = {
         "argument": rf"argv\[{_N}\]: '(.*(?=')|.*)",
         "machine": r"Running on machine: (\S+)",
         "pool": rf"Preallocated {_N} bytes with Mega[sS]cale",
+        "transport": troubles.TRANSPORT_READY,
         "numa": rf"Creating numa aware allocators, number of NUMA nodes is {_N}",
         "peak": rf"Mega[sS]cale allo(?:ca|ac)tor peak usage: {_N}",
         "failed": rf"(?:Allocator failed to allocate|from allocator failed\. Bytes): ?{_N}(?: bytes)?{_POOL}",
@@ -39,7 +42,11 @@ _PATTERNS = {
 }
 _HEADER = re.compile(r"[IWEF](?:\d{4})?(\d{4} \d\d:\d\d:\d+(?:\.\d+)?) +(\d+) \S+:\d+\] ")
 _MESSAGE = re.compile(r"(?<!\S)(?:[\w.]*(?:Error|Exception):|RESOURCE_EXHAUSTED|CLIENT:|SERVER:|Retrying|Allocation)")
+_RUNTIME_LINE = re.compile(r"\.(?:cc|h):\d+\] ")
 _ISO_TIME = re.compile(r"\d{4}-(\d\d)-(\d\d)[T ](\d\d:\d\d:\d\d)(?:\.(\d{1,6}))?")
+_REJECTIONS = ("unknown", "illegal", "xla-flags")
+_LAST_LINES = 2000  # of a lone host: room for a traceback, and for what libtpu logs as it shuts down
+_LONGEST_QUOTE = 4096
 _host_in = functools.lru_cache(maxsize=4096)(host_in)
 
 
@@ -62,27 +69,98 @@ class Origin(NamedTuple):
     machine: str
 
 
-def read_clues(blocks: Iterable[str]) -> Iterator[tuple[Origin, Clue]]:
-    machines: dict[str, str] = {}
-    times: dict[str, str] = {}
-    for line in lines_with(_NEEDLES, blocks):
+class LastLine(NamedTuple):
+    """When a host last logged anything."""
+
+    time: str
+
+
+def read_clues(blocks: Iterable[str]) -> Iterator[tuple[Origin, Clue | Said | LastLine]]:
+    reader, ending = _Reader(), Ending()
+    for line in lines_with((*_NEEDLES, *troubles.NEEDLES), blocks, ending):
+        yield from reader.read(line)
+    yield from reader.close(ending)
+
+
+class _Reader:
+    """One file. It remembers, for each host's label, the machine and the time of the last line."""
+
+    def __init__(self) -> None:
+        self._machines: dict[str, str] = {}
+        self._times: dict[str, str] = {}
+        self._labels: set[str] = set()  # those seen before a line of libtpu's, which leaves no doubt
+
+    def read(self, line: Line) -> Iterator[tuple[Origin, Clue | Said]]:
+        clue = self._clue(line)
+        if clue:
+            yield clue
+        is_final = clue and clue[1].kind in ("argument", *_REJECTIONS)
+        trouble = None if is_final else troubles.find_trouble(line.text)
+        if trouble:
+            yield self._said(line, *trouble)
+
+    def close(self, ending: Ending) -> Iterator[tuple[Origin, Said | LastLine]]:
+        """Each host's last time, and the exception that ended it, if one did."""
+        last = {host: _iso_time(time) for host, time in ending.times.items()}
+        own_lines: dict[str, list[str]] = {}
+        labels = {*self._labels, *self._times} - {""}
+        for text in ending.lines()[0 if labels else -_LAST_LINES :]:
+            header = _HEADER.search(text, 0, 400)
+            label = _host_in(text[: header.start()] if header else text[:200]) if labels else ""
+            label = label if header or label in labels else ""
+            last[label] = max(last.get(label, ""), header[1] if header else _iso_time(text[:200]))
+            if not _RUNTIME_LINE.search(text):
+                own_lines.setdefault(label, []).append(text)
+        for label, texts in own_lines.items():
+            raised = troubles.uncaught_exception(texts)
+            if raised:
+                yield self._origin(label), Said(last[label], "exception", raised[:_LONGEST_QUOTE], fatal=True)
+        yield from ((self._origin(label), LastLine(time)) for label, time in last.items() if time)
+
+    def _origin(self, label: str) -> Origin:
+        return Origin(label, self._machines.get(label, ""))
+
+    def _label(self, prefix: str, sure: bool) -> str:
+        """Before a line with no header, the first word is a host only if the file's lines have such labels."""
+        if sure:
+            label = _host_in(prefix)
+            self._labels.add(label)
+            return label
+        label = _host_in(_MESSAGE.split(prefix)[0])
+        could_be_host = "" not in self._labels and any(map(str.isdigit, label))
+        return label if label in self._labels or could_be_host else ""
+
+    def _clue(self, line: Line) -> tuple[Origin, Clue] | None:
         for kind, pattern in _PATTERNS.items():
-            if match := pattern.search(line.text):
-                prefix = line.text[: match.start()]
-                header = _HEADER.search(prefix)
-                label = line.host or _host_in(prefix[: header.start()] if header else _MESSAGE.split(prefix)[0])
-                if kind == "machine":
-                    machines[label] = match[1]
-                    break
-                times[label] = header[1] if header else _export_time(line) or times.get(label, "")
-                values = tuple(value or "" for value in match.groups())
-                yield (
-                    Origin(label, machines.get(label, "")),
-                    Clue(times[label], header[2] if header else "", kind, values),
-                )
-                break
+            match = pattern.search(line.text)
+            if not match:
+                continue
+            prefix = line.text[: match.start()]
+            header = _HEADER.search(prefix)
+            label = line.host or self._label(prefix[: header.start()] if header else _MESSAGE.split(prefix)[0], True)
+            if kind == "machine":
+                self._machines[label] = match[1]
+                return None
+            self._times[label] = header[1] if header else _iso_time(line.time) or self._times.get(label, "")
+            values = tuple(value or "" for value in match.groups())
+            return self._origin(label), Clue(self._times[label], header[2] if header else "", kind, values)
+        return None
+
+    def _said(self, line: Line, kind: str, start: int, fatal: bool) -> tuple[Origin, Said]:
+        header = _HEADER.search(line.text)
+        if header and header.start() <= start:
+            label = line.host or self._label(line.text[: header.start()], sure=True)
+            time, text = header[1], line.text[header.end() :]
+        else:
+            label = line.host or self._label(line.text[:start], sure=False)
+            time = _iso_time(line.time or line.text[: start + 1]) or self._times.get(label, "")
+            text = line.text[start:] if label and not line.host else line.text
+            text = _RUNTIME_LINE.split(text, maxsplit=1)[-1]
+        if kind != "halted":  # it may be any line
+            self._times[label] = time
+        return self._origin(label), Said(time, kind, text.strip()[:_LONGEST_QUOTE], fatal)
 
 
-def _export_time(line: Line) -> str:
-    match = _ISO_TIME.match(line.time)
+def _iso_time(text: str) -> str:
+    match = _ISO_TIME.search(text)
     return f"{match[1]}{match[2]} {match[3]}.{match[4] or '':0<6}" if match else ""

@@ -4,23 +4,24 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
-from mxtune.profiles.logs.clues import Clue, Origin, read_clues
+from mxtune.profiles.logs.clues import Clue, LastLine, Origin, read_clues
+from mxtune.profiles.logs.files import find_logs
 from mxtune.profiles.logs.starts import Start, split_starts
-from mxtune.profiles.text import READ_ERRORS, read_blocks
+from mxtune.profiles.logs.troubles import Said, Trouble, gather_troubles
+from mxtune.profiles.text import READ_ERRORS
 
 MAX_CLUES = 500_000
 
+_MOST_OF_A_KIND = 1000  # of one host's troubles in one file: a hung host repeats itself
 _FLOODS = ("peak", "failed", "full", "too-large")
 _FOLDER_OWNED = re.compile(r"tpu_driver\b.*|(std(out|err)|output|out|err|log|\d+\.log)(\.(txt|log))?(\.\d+)?(\.gz)?")
 _NAMELESS_FOLDERS = ("tpu_logs", "logs", "log", "tmp", "")
-_NOT_LOGS = re.compile(r".*\.(pb|riegeli|db|sqlite3?|html|toml|py|sh|md|npy|npz|png|trace\.json(\.gz)?)")
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,17 @@ class RefusedStart:
 
 @dataclass(frozen=True, kw_only=True)
 class HostLog:
-    """One host. `starts` has each start of libtpu, oldest first; `damage` names files that were not read in full."""
+    """One host. `starts` has each start of libtpu, oldest first; `damage` names files that were not read in full.
+
+    `last_time` is that of its last line, as ``mmdd hh:mm:ss.uuuuuu``, or empty if no line has one.
+    """
 
     name: str
     starts: tuple[Start, ...] = ()
     rejected: tuple[RefusedStart, ...] = ()
     damage: tuple[str, ...] = ()
+    troubles: tuple[Trouble, ...] = ()
+    last_time: str = ""
 
     @property
     def flags(self) -> FlagSet | None:
@@ -56,14 +62,30 @@ class _Source:
     """A file, or the files that make up one host's folder. `clues` has a list for each file that an origin is in."""
 
     clues: dict[Origin, list[list[Clue]]] = field(default_factory=dict)
+    said: dict[Origin, list[list[Said]]] = field(default_factory=dict)
+    last_times: dict[Origin, str] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)
 
     def read(self, blocks: Iterable[str]) -> None:
         """Read one file. A flood of one message is kept once in ten seconds, at its largest."""
         kept: dict[Origin, list[Clue]] = {}
         recent: dict[Origin, dict[tuple[str, str], int]] = defaultdict(dict)
+        said: dict[Origin, list[Said]] = {}
+        repeats: Counter[tuple[Origin, str]] = Counter()
         count = 0
         for origin, clue in read_clues(blocks):
+            if isinstance(clue, LastLine):
+                self.last_times[origin] = max(clue.time, self.last_times.get(origin, ""))
+                continue
+            if isinstance(clue, Said):
+                if origin not in said:
+                    self.said.setdefault(origin, []).append(said.setdefault(origin, []))
+                repeats[origin, clue.kind] += 1
+                if clue.kind == "digest":
+                    repeats[origin, "halted"] = 0
+                if repeats[origin, clue.kind] <= _MOST_OF_A_KIND:
+                    said[origin].append(clue)
+                continue
             if origin not in kept:
                 self.clues.setdefault(origin, []).append(kept.setdefault(origin, []))
             clues = kept[origin]
@@ -75,46 +97,33 @@ class _Source:
                     clues[at] = max(clues[at], clue, key=lambda each: [int(value or 0) for value in each.values])
                     continue
             clues.append(clue)
-            if (count := count + 1) > MAX_CLUES:
+            count += 1
+            if count > MAX_CLUES:
                 raise OSError(f"only its first {MAX_CLUES:,} lines on flags and premap were read")
 
     @property
     def machines(self) -> list[str]:
         return [origin.machine for origin in self.clues if origin.machine and not origin.label]
 
+    def host_of(self, origin: Origin, own_name: str) -> str:
+        is_shared = not origin.label and len(self.machines) > 1
+        return origin.label or (origin.machine if is_shared else "") or own_name
 
-def read_logs(paths: Sequence[Path]) -> list[HostLog]:
-    """The hosts in these files and folders. A path that does not exist is an `InputError`."""
+
+def read_logs(paths: Sequence[Path | str]) -> list[HostLog]:
+    """The hosts in these files, folders and buckets. A path that does not exist is an `InputError`."""
     sources: dict[Path, _Source] = defaultdict(_Source)
-    for file in _files(paths):
-        source = sources[_owner(file)]
+    for file in find_logs(paths):
+        source = sources[_owner(file.path)]
         try:
-            source.read(read_blocks(file))
+            source.read(file.blocks())
         except READ_ERRORS as error:
-            source.damage.append(f"{file}: {getattr(error, 'strerror', None) or error}")
+            source.damage.append(f"{file.url or file.path}: {getattr(error, 'strerror', None) or error}")
     names = _names(sources)
-    if len(telling := {owner: source for owner, source in sources.items() if source.clues}) > 1:
+    telling = {owner: source for owner, source in sources.items() if source.clues}
+    if len(telling) > 1:
         names |= _names(telling)  # files with no line from libtpu must not lengthen the others' names
     return _hosts({names[owner]: source for owner, source in sources.items()})
-
-
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
-    """Each file once, however many links lead to it."""
-    seen = set()
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"cannot read {path}: no such file or folder; name a log, or a folder such as TPU_LOG_DIR")
-        for file in _below(path) if path.is_dir() else [path]:
-            if (real := os.path.realpath(file)) not in seen:
-                seen.add(real)
-                yield file
-
-
-def _below(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files = (Path(parent, name) for name in sorted(names) if not _NOT_LOGS.fullmatch(name))
-        yield from (file for file in files if file.is_file())
 
 
 def _owner(file: Path) -> Path:
@@ -142,20 +151,34 @@ def _names(sources: dict[Path, _Source]) -> dict[Path, str]:
 
 def _hosts(sources: dict[str, _Source]) -> list[HostLog]:
     clues: dict[str, list[list[Clue]]] = defaultdict(list)
+    said: dict[str, list[list[Said]]] = defaultdict(list)
+    last_times: dict[str, str] = defaultdict(str)
     for name, source in sources.items():
-        if source.damage or not source.clues:
+        troubled = [origin for origin, files in source.said.items() if gather_troubles(files)]
+        is_labelled = any(origin.label for origin in (*source.clues, *troubled))
+        if source.damage or not (source.clues or is_labelled):
             clues.setdefault(name, [])
-        shared = len(source.machines) > 1
         for origin, files in source.clues.items():
-            clues[origin.label or (origin.machine if shared else "") or name] += files
+            clues[source.host_of(origin, name)] += files
+        for origin, lines in source.said.items():
+            said[source.host_of(origin, name)] += lines
+        for origin, time in source.last_times.items():
+            host = source.host_of(origin, name)
+            last_times[host] = max(time, last_times[host])
+            if origin.label and is_labelled:
+                clues.setdefault(host, [])  # a host that fell silent may have said nothing else of note
+    troubles = {name: gather_troubles(files) for name, files in said.items()}
+    names = {*clues, *(name for name in troubles if troubles[name])}
     return [
         HostLog(
             name=name,
             starts=split_starts(clues[name]),
             rejected=_rejections(itertools.chain(*clues[name])),
             damage=tuple(sources[name].damage) if name in sources else (),
+            troubles=troubles.get(name, ()),
+            last_time=last_times[name],
         )
-        for name in sorted(clues, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     ]
 
 

@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,13 +23,16 @@ _TIME = re.compile(
 _NOT_A_HOST = re.compile(r"(?i:std(?:out|err)|debug|default|info|notice|warn(?:ing)?|error|critical|fatal)|[IWEFP]")
 _POD = re.compile(r"\[(?:pod/|resource\.labels\.pod_?[nN]ame: )([^/\]]+)")
 _OTHER_LABEL = re.compile(r"\[resource\.labels\.[^\]]*\]")  # Cloud Logging's console shows these before a line
-_NUMBERED = re.compile(r"[A-Za-z]+ \d+\b(?:,? [A-Za-z]+ \d+\b)*")  # such as "slice 0 worker 1"
+_A_NUMBER = r"[A-Za-z_]+ {0,2}[:=#]? {0,2}\d+\b(?![.-]\w)"  # such as "worker 1", "worker :1" or "rank=1"
+_A_PLACE = rf"(?=(?i:slice|worker|host|node|task|rank|proc)){_A_NUMBER}"
+_NUMBERED = re.compile(rf"{_A_NUMBER}(?:,? [A-Za-z]+ \d+\b|[\]\[ ,/|:]{{1,3}}{_A_PLACE})*")
 _RAY = re.compile(r"\(.*?\bpid=(\d+)(?:, ip=([^,)]+))?.*?\)")
 _RANK = re.compile(r"\s*(?:\[\d+,(\d+)\]<|\[?(\d+)\]?:)")
 
 _ENTRY_START = re.compile(r'[\s,\[\]]*(?=\{\s*")')
 _NEXT_ENTRY = re.compile(r"\n {0,4}\{")
 _TEXT_KEYS = ("textPayload", "jsonPayload.message", "message", "MESSAGE", "msg", "log")
+_TIME_KEYS = ("timestamp", "time")
 _HOST_KEYS = (
     "resource.labels.pod_name",
     "kubernetes.pod_name",
@@ -49,25 +53,55 @@ class Line(NamedTuple):
     time: str = ""
 
 
-def lines_with(needles: Sequence[str], blocks: Iterable[str]) -> Iterator[Line]:
+class Ending:
+    """How a log ends: its last megabyte or two of plain text, and each host's newest entry in an export."""
+
+    def __init__(self) -> None:
+        self.blocks: deque[str] = deque(maxlen=3)
+        self.times: dict[str, str] = {}
+
+    def lines(self) -> list[str]:
+        text = strip_colours("\n".join(block[-MiB:] for block in self.blocks))
+        return [line for line in text.split("\n") if line.strip()]
+
+
+def lines_with(needles: Sequence[str], blocks: Iterable[str], ending: Ending) -> Iterator[Line]:
     """Each line that holds one of `needles`, without colour codes, from plain text or a Cloud Logging export."""
+    for entry in _entries(needles, blocks):
+        if isinstance(entry, str):
+            if entry:
+                ending.blocks.append(entry)
+            yield from map(Line, _search(needles, entry))
+            continue
+        host = "-".join(filter(None, (_first(entry, _HOST_KEYS), _first(entry, ["resource.labels.worker_id"]))))
+        time = _first(entry, _TIME_KEYS)
+        ending.times[host] = max(time, ending.times.get(host, ""))
+        yield from (Line(text, host, time) for text in _search(needles, _first(entry, _TEXT_KEYS)))
+
+
+def lines_of(blocks: Iterable[str]) -> Iterator[str]:
+    """All of a log's text, in pieces of whole lines. An export's entries are put in the order of their times."""
+    timed = []
+    for entry in _entries(["Payload"], blocks):
+        if isinstance(entry, str):
+            yield entry
+        else:  # a job's own JSON may have no text but its figures
+            timed.append((_first(entry, _TIME_KEYS), _first(entry, _TEXT_KEYS) or json.dumps(entry)))
+    timed.sort(key=lambda entry: entry[0])
+    yield from (text for _, text in timed)
+
+
+def _entries(needles: Sequence[str], blocks: Iterable[str]) -> Iterator[Mapping[str, Any] | str]:
     rest = iter(blocks)
     head = next(rest, "")
     blocks = itertools.chain([head], rest)
     if _ENTRY_START.match(head):
-        entries = _json_entries(blocks)
-    elif re.match(r"---\r?\n(httpRequest|insertId|jsonPayload|labels|logName|resource|textPayload):", head):
-        entries = _yaml_entries(needles, blocks)
-    elif re.match(r'([\w./"-]+,)*"?(textPayload|jsonPayload\.message)"?(,[\w./"-]+)*\r?\n', head[:_LONGEST_LINE]):
-        entries = _csv_entries(blocks)
-    else:
-        entries = _whole_lines(blocks)
-    for entry in entries:
-        if isinstance(entry, str):
-            yield from map(Line, _search(needles, entry))
-        elif found := _search(needles, _first(entry, _TEXT_KEYS)):
-            host = "-".join(filter(None, (_first(entry, _HOST_KEYS), _first(entry, ["resource.labels.worker_id"]))))
-            yield from (Line(text, host, _first(entry, ["timestamp", "time"])) for text in found)
+        return _json_entries(blocks)
+    if re.match(r"---\r?\n(httpRequest|insertId|jsonPayload|labels|logName|resource|textPayload):", head):
+        return _yaml_entries(needles, blocks)
+    if re.match(r'([\w./"-]+,)*"?(textPayload|jsonPayload\.message)"?(,[\w./"-]+)*\r?\n', head[:_LONGEST_LINE]):
+        return _csv_entries(blocks)
+    return _whole_lines(blocks)
 
 
 def host_in(prefix: str) -> str:
@@ -81,7 +115,9 @@ def host_in(prefix: str) -> str:
         return f"task {int(match[1] or match[2])}"
     for word in re.finditer(r"\w[\w.@/=-]*", prefix):
         if not _NOT_A_HOST.fullmatch(word[0]):
-            return (_NUMBERED.match(prefix, word.start()) or word)[0]
+            numbered = _NUMBERED.match(prefix, word.start())
+            is_more = numbered and numbered.end() > word.end()
+            return " ".join(re.findall(r"\w+", numbered[0])) if numbered and is_more else word[0]
     return ""
 
 

@@ -11,7 +11,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.parse import parse_located
 from mxtune.profiles.logs.clues import Clue
 
-_KINDS = ("argument", "numa", "pool", "peak", "failed", "full", "too-large")
+_KINDS = ("argument", "numa", "transport", "pool", "peak", "failed", "full", "too-large")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +21,17 @@ class Start:
     flags: FlagSet | None = None
     ignored: tuple[Finding, ...] = ()  # one for each argument that it received and did not take for a flag
     whole_echo: bool = False  # no argument is missing from the middle, as happens when Ray drops repeated lines
+    transport_ready: bool = False
     numa_nodes: int | None = None
     pool: int | None = None
     peak: int | None = None
     exhausted: bool = False
     failed: int = 0  # the largest allocation that did not fit
     oversized: int | None = None  # the largest message that gRPC refused; 0 if its size is not given
+
+    @property
+    def shows_megascale(self) -> bool:
+        return self.transport_ready or self.pool is not None or bool(self.peak) or self.exhausted
 
 
 def split_starts(files: Iterable[Sequence[Clue]]) -> tuple[Start, ...]:
@@ -95,6 +100,7 @@ def _start(clues: Sequence[Clue]) -> Start:
         flags=parsed.readable if echo else None,
         ignored=tuple(each for each in parsed.findings if whole and each.rule == "flag-ignored"),
         whole_echo=whole,
+        transport_ready=any(clue.kind == "transport" for clue in clues),
         numa_nodes=largest(("numa", 0)) or None,
         pool=largest(("failed", 1), ("full", 0)) or largest(("pool", 0)),
         peak=largest(("peak", 0), ("failed", 2), ("full", 1)) or None,

@@ -1,0 +1,120 @@
+"""What each cause of a hang, a slice failure or a fatal line means: whose fault it is, and what to do next."""
+
+from typing import Literal, NamedTuple
+
+Fault = Literal["hardware", "network", "cluster", "program", "input", "unknown"]
+
+
+class Cause(NamedTuple):
+    """`meaning` completes a sentence. With `flags_may_matter`, a launch with other flags might have run."""
+
+    meaning: str
+    fault: Fault
+    next_step: str
+    flags_may_matter: bool = True
+
+
+_IF_FLAGS_ARE_NEW = "If the job's flags have changed, run the old ones to rule them out."
+_FIND_THE_DIGEST = (
+    "The coordinator's log would have the digest: tpu_driver.ERROR in TPU_LOG_DIR on slice 0, task 0, or Pathways'"
+    " resource manager. It reaches stderr only with TPU_STDERR_LOG_LEVEL at 2 or less."
+)
+
+DIGESTS = {
+    "bad-chip": Cause(
+        "a bad TPU chip",
+        "hardware",
+        "Restart without that host, and report it if it is named more than 3 times. If another host is named each"
+        " time, suspect the compiler or a custom kernel; if its PC under `TPU states:` is 0, the input.",
+        flags_may_matter=False,
+    ),
+    "ici": Cause(
+        "an ICI link within a slice",
+        "hardware",
+        "Restart on another slice, and report this one if it recurs.",
+        flags_may_matter=False,
+    ),
+    "network": Cause(
+        "the network between slices",
+        "network",
+        f"Look for a host common to the bad links, as `mxtune bench --links` does. {_IF_FLAGS_ARE_NEW}",
+    ),
+    "different-module": Cause(
+        "hosts running different programs",
+        "program",
+        "Look for work that only some hosts do, often process 0. Or some hung and the rest went on: `TPU states:` in"
+        " the digest shows which.",
+    ),
+    "fingerprint-mismatch": Cause(
+        "hosts compiling one program differently",
+        "program",
+        "Compare their flags, settings and versions, and then their HLO dumps (--xla_dump_to).",
+    ),
+    "launch-order": Cause(
+        "hosts running programs in different orders",
+        "program",
+        "Read the launch history in the digest, and look for threads that start collectives.",
+    ),
+    "input-stall": Cause(
+        "input that did not arrive",
+        "input",
+        "Check the data pipeline there: its access to the data, and whether reads are throttled.",
+    ),
+    "not-queued": Cause(
+        "a host that queued no program",
+        "program",
+        "The job is stuck or dead there: get its Python stack, as with py-spy dump.",
+    ),
+    "unrecoverable": Cause(
+        "a worker that halted with an unrecoverable error",
+        "unknown",
+        f"Read that worker's own log, back from its last line. {_IF_FLAGS_ARE_NEW}",
+    ),
+    "unknown": Cause(
+        "a cause that it could not determine",
+        "unknown",
+        "Give the logs of all hosts together, to find the one that went silent or first logged `Wait timeout on"
+        f" sflag`, and read that one's. {_IF_FLAGS_ARE_NEW}",
+    ),
+}
+
+_READ_BACK = "It mostly follows an earlier fault, so read back in that worker's log, and then retry."
+SLICE_FAILURES = {
+    "CHIP_DRIVER_ERROR": Cause("a chip or an ICI link failed", "hardware", _READ_BACK, flags_may_matter=False),
+    "INIT_ERROR": Cause(
+        "its ICI could not be set up", "hardware", "Retry, and report the slice if it recurs.", flags_may_matter=False
+    ),
+    "START_SESSION": Cause(
+        "its session did not start",
+        "hardware",
+        "If a whole cube says so, an ICI link is bad; if one VM does each time, that machine. Move off it, or report it.",
+        flags_may_matter=False,
+    ),
+    "WORKER_UNAVAILABLE": Cause(
+        "a worker was lost",
+        "cluster",
+        "Look for an eviction, a network fault or a lack of host memory there, above all if premap was raised.",
+    ),
+    "SW_INJECT_ERROR": Cause("software, such as the runtime, raised an error", "unknown", _READ_BACK),
+    "FLAPPING_TASK_ERROR": Cause(
+        "a task may have restarted too fast", "cluster", "Wait until all tasks have gone, and then retry."
+    ),
+}
+OTHER_SLICE_FAILURE = Cause("of a kind that mxtune does not know", "unknown", _READ_BACK)
+
+NO_DIGEST = Cause("and these logs hold no digest that says why", "unknown", _FIND_THE_DIGEST)
+OWN_FATAL = Cause("of an error of its own", "unknown", f"Read back from that line in its log. {_IF_FLAGS_ARE_NEW}")
+ECHOED_FATAL = Cause(
+    "because another host failed", "unknown", f"Give the logs of all hosts, to find the first. {_FIND_THE_DIGEST}"
+)
+BUSY_TPU = Cause(
+    "because another process had its TPU",
+    "cluster",
+    "Retry: a TPU stays busy for some seconds after a job. If it lasts, find who has /dev/vfio open.",
+    flags_may_matter=False,
+)
+START_UP = Cause(
+    "of a time-out while the hosts were joining",
+    "cluster",
+    "Retry. If it recurs, check that every host started, and can reach the first.",
+)
