@@ -21,6 +21,7 @@ from mxtune.engines.simulated.model import seconds_per_call
 from mxtune.engines.simulated.presets import PRESETS, Preset
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP, SHARD_SIZE, THRESHOLD
+from mxtune.results import Runtime
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 
@@ -90,17 +91,17 @@ def read_rows(path: Path) -> list[Row]:
     return [Row(*key, tuple(seconds)) for key, seconds in times.items()]
 
 
-def measure(path: Path, settings: int) -> None:
+def measure(path: Path, settings: int, runtime: Runtime = "libtpu", rounds: int = ROUNDS) -> None:
     """Add the launches that the file lacks. Each round has its own order, so the machine's drift favours no setting."""
     if not path.exists():
         path.write_text(",".join(COLUMNS) + "\n")
     done = {(int(line["round"]), int(line["setting"])) for line in read_lines(path)}
-    order = [(turn, each) for turn in range(ROUNDS) for each in random.Random(turn).sample(range(settings), settings)]
+    order = [(turn, each) for turn in range(rounds) for each in random.Random(turn).sample(range(settings), settings)]
     for turn, setting in (launch for launch in order if launch not in done):
         slices, flags, cases = draw(setting)
         with tempfile.TemporaryDirectory() as folder:
             pace = BenchmarkSettings(samples=7, warmup=4, profile_steps=0)
-            seconds = emulate(cases, slices, flags, Path(folder), pace).seconds
+            seconds = emulate(cases, slices, flags, Path(folder), pace, runtime=runtime).seconds
         common = (setting, turn, slices, *(flags[name] for name in FLAGS))
         with path.open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(
