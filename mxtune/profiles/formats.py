@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import mmap
 import os
 import re
@@ -12,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Literal
 
-from mxtune.files import decode_text
 from mxtune.profiles import limits
 from mxtune.profiles.events import Trace
 from mxtune.profiles.limits import Damaged, TooLarge, Unreadable
@@ -35,10 +35,14 @@ _CHUNK = MiB
 _MAPPED_FROM = 4 * MiB
 
 
+def _as_json_text(head: bytes) -> str:
+    return head[:HEAD_BYTES].decode(json.detect_encoding(head), "replace")
+
+
 def _format(head: bytes) -> Literal["xplane", "json", "riegeli"]:
     if head.startswith(_RIEGELI_MARK):
         return "riegeli"
-    text = decode_text(head[:HEAD_BYTES])
+    text = _as_json_text(head)
     return "json" if not _FIRST_PLANE.match(head) and (_JSON_START.match(text) or text.isspace()) else "xplane"
 
 
@@ -49,7 +53,7 @@ def looks_like_profile(head: bytes) -> bool:
             head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
         except zlib.error:
             return False
-    return bool(_FIRST_PLANE.match(head) or _TRACE_JSON.match(decode_text(head)))
+    return bool(_FIRST_PLANE.match(head) or _TRACE_JSON.match(_as_json_text(head)))
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:

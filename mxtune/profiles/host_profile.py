@@ -15,6 +15,7 @@ MOST_SPANS = 400
 MOST_COLLECTIVES = 256
 MOST_MOMENTS = 16
 MOST_FLOW_EVENTS = 128
+SLOW_STEP = 1.5  # times the median step
 TINY_MAP = 64 * KiB  # every execution on a TPU maps a few bytes of its own
 TINY_COPY = 8 * KiB  # a healthy runtime copies each message under about this size
 TINY_COLLECTIVE = MiB  # up to this much for each device, latency takes about as long as the bytes do on a TPU's DCN

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from mxtune.files import sniff_encoding
 from mxtune.profiles import limits
 from mxtune.profiles.events import (
     EPOCH_SECONDS,
@@ -47,9 +46,8 @@ class _Text:
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         head = next(self._chunks, b"")
-        mark, encoding = sniff_encoding(head)
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace")
-        self._text, self._at = self._decoder.decode(head[len(mark) :]), 0
+        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(head))("replace")
+        self._text, self._at = self._decoder.decode(head), 0
         self._values = json.JSONDecoder(strict=False)
         self._try_many = True
 

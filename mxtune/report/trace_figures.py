@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from mxtune.profiles.host_profile import HostProfile
+from mxtune.profiles.host_profile import SLOW_STEP, HostProfile
 from mxtune.report import svg
 from mxtune.report.svg import Chart, Figure
-from mxtune.units import format_duration, format_size
+from mxtune.units import format_duration, format_rate, format_size
 
 _LANES = {
     "DeviceToHost": ("DMA to host", "d"),
@@ -18,8 +19,74 @@ _LANES = {
     "HostToDevice": ("DMA to device", "d"),
 }
 _SYMPTOMS = (("e", "MapDmaBuffer"), ("d", "copies in the transport"), ("b", "slow step"), ("a", "start-up"))
-_SLOW = 1.5  # times the median step
 _MOST_HOSTS, _MOST_COLUMNS = 64, 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepBar:
+    """A mean step, in the terms of `StepSplit`."""
+
+    name: str
+    step: float
+    dcn: float
+    exposed: float | None
+    idle: float
+    bytes_per_second: float | None
+
+    def parts(self) -> list[tuple[str, str, float]]:
+        """Style, meaning and seconds, from the left."""
+        idle = min(self.idle, max(self.step - self.dcn, 0))
+        rest = max(self.step - self.dcn - idle, 0)
+        if self.exposed is None:
+            parts = [("a", "compute", rest), ("d", "DCN, hidden or not", self.dcn)]
+        else:
+            hidden = max(self.dcn - self.exposed, 0)
+            parts = [("a", "compute", rest), ("b", "compute that hides DCN", hidden), ("e", "exposed DCN", self.exposed)]
+        return [*parts, ("none", "idle between programs", idle)]
+
+
+def step_bars(title: str, bars: Sequence[StepBar], caption: str = "") -> Figure:
+    """A bar for each, labelled with its name and its bandwidth."""
+    rates = [f"  ·  {format_rate(bar.bytes_per_second)}" if bar.bytes_per_second else "" for bar in bars]
+    labels = [svg.shorten(bar.name, 28) + rate for bar, rate in zip(bars, rates, strict=True)]
+    times = svg.linear([bar.step for bar in bars], format_duration, zero=True, ticks=10)
+    rows = svg.Axis(len(bars) - 0.5, -0.5, list(enumerate(labels)))
+    chart = Chart(title, times, rows, width=1000, height=36 + len(bars) * (32 if len(bars) <= 8 else 15))
+    legend = {}
+    for row, bar in enumerate(bars):
+        start = 0.0
+        for style, meaning, seconds in bar.parts():
+            if seconds >= bar.step / 1000:
+                tip = f"{bar.name}: {meaning}, {format_duration(seconds)} ({seconds / bar.step:.0%})"
+                chart.box((start, row - 0.38), (start + seconds, row + 0.38), style, tip)
+                legend[style] = meaning
+            start += seconds
+    if any(rates):
+        caption = f"A bandwidth is what the host sends while its collectives run. {caption}"
+    return Figure(title, chart, caption.strip(), sorted(legend.items()))
+
+
+def step_split(profiles: Sequence[HostProfile]) -> Figure | None:
+    """Each host's mean step. Of many hosts, those that wait least, as a late one does, and those that wait most."""
+    bars = [
+        StepBar(
+            name=host.name,
+            step=float(host.split.seconds.mean()),
+            dcn=float(host.split.dcn.mean()),
+            exposed=None if host.split.exposed is None else float(host.split.exposed.mean()),
+            idle=float(host.split.idle.mean()),
+            bytes_per_second=host.split.bytes_per_second,
+        )
+        for host in profiles
+        if host.split and host.multislice
+    ]
+    caption = ""
+    if len(bars) > _MOST_HOSTS:
+        half = _MOST_HOSTS // 2
+        caption = f"Of {len(bars)} hosts, these are the {half} that wait least and the {half} that wait most."
+        bars.sort(key=lambda bar: bar.dcn if bar.exposed is None else bar.exposed)
+        bars = bars[:half] + bars[-half:]
+    return step_bars("The mean step of each host", bars, caption) if bars else None
 
 
 def timeline(profiles: Sequence[HostProfile]) -> Figure | None:
@@ -50,7 +117,7 @@ def symptom_map(profiles: Sequence[HostProfile]) -> Figure | None:
     stepped = [profile for profile in profiles if len(profile.step_table.seconds)]
     if not stepped:
         return None
-    slow = _SLOW * float(np.median(np.concatenate([profile.step_table.seconds for profile in stepped])))
+    slow = SLOW_STEP * float(np.median(np.concatenate([profile.step_table.seconds for profile in stepped])))
     worst_first = sorted(stepped, key=lambda each: (-each.maps.steady - each.copies.steady, -(each.step_seconds or 0)))
     hosts = [profile for profile in stepped if profile in worst_first[:_MOST_HOSTS]]
     steps = max(len(profile.step_table.seconds) for profile in hosts)
@@ -68,7 +135,7 @@ def symptom_map(profiles: Sequence[HostProfile]) -> Figure | None:
         for place, column in enumerate(columns):
             if column.start < len(profile.step_table.seconds):
                 chart.box((place - 0.46, row - 0.42), (place + 0.46, row + 0.42), *_cell(profile, column, slow))
-    caption = f"A slow step takes over {_SLOW} times the median."
+    caption = f"A slow step takes over {SLOW_STEP} times the median."
     caption += f" A cell is {width} steps." if width > 1 else ""
     caption += f" These are the {len(hosts)} worst of {len(stepped)} hosts." if len(hosts) < len(stepped) else ""
     return Figure("Symptoms by host and step", chart, caption, (*_SYMPTOMS, ("none", "nothing")))

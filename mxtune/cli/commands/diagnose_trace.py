@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, say, show, show_json, size_option
+from mxtune.cli.common import Json, show, show_json, size_option
+from mxtune.cli.pages import check_page_name, write_page
 from mxtune.errors import InputError
 from mxtune.units import parse_rate
 
@@ -63,16 +64,12 @@ def command(
     ram, spare = size_option("--host-memory", host_memory), size_option("--reserved", reserved) or 0
     kept = size_option("--cache-size", cache_size)
     cache = ReadCache(size=DEFAULT_SIZE if kept is None else kept, rate=_rate(bandwidth))
-    if output and output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"-o {output}: the page is HTML; name a file that ends in .html")
+    check_page_name(output)
     profiles, diagnosis = diagnose_paths(paths, flags=ran_with, ram=ram, reserved=spare, hosts=hosts or (), cache=cache)
     if output:
-        from mxtune.files import write_atomic
         from mxtune.report.trace_page import render
 
-        output.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(output, render(profiles, diagnosis))
-        say(f"Wrote {output}")
+        write_page(output, render(profiles, diagnosis))
     if as_json:
         show_json(diagnosis.to_json())
     else:

@@ -10,6 +10,11 @@ from mxtune.naming import name_some
 from mxtune.profiles.captures import run_path
 from mxtune.profiles.host_profile import HostProfile
 
+COVERAGE_RULES = (
+    *("trace-unreadable", "trace-truncated", "trace-chosen", "several-runs", "one-host", "not-multislice"),
+    *("no-host-events", "no-steps", "no-megascale-plane", "no-device-ops"),
+)
+
 
 def _note(rule: str, hosts: Sequence[HostProfile], message: str) -> Finding:
     evidence = {"hosts": [host.name for host in hosts], "file": hosts[0].path}

@@ -19,7 +19,7 @@ _NEAR_PUBLIC = 0.85  # launches differ by 5%
 _MANY_CALLS = 32  # in a step
 _LONG_FOR_A_TINY_CALL = 0.01  # seconds, about ten times what latency explains
 _BENCHMARK_SHARE = 0.98
-_POOL_FAULTS = ("premap-remap", "memory-copy")
+POOL_FAULTS = ("premap-remap", "memory-copy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,7 @@ def advise(job: Profiled, found: Exposure, findings: Sequence[Finding]) -> tuple
     """The kind of cure, and the sentences that say why. `findings` are the other rules'."""
     if found.share < HIDDEN_SHARE:
         return "none", "No MegaScale flag can gain more than that, so tuning cannot pay."
-    if faults := sorted({each.rule for each in findings if each.rule in _POOL_FAULTS}):
+    if faults := sorted({each.rule for each in findings if each.rule in POOL_FAULTS}):
         return "mend", f"Mend {' and '.join(faults)} first, and profile again."
     if late := _late_peer(job, found, findings):
         return "late-peer", late
