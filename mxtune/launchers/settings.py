@@ -87,6 +87,9 @@ _SBATCH_OWN = {
     "-M --clusters": "set the variable SLURM_CLUSTERS",
     "-J --job-name -a --array -W --wait -H --hold --wrap --test-only": "remove it, since mxtune runs this job",
 }
+_GCLOUD_OWN = {
+    "--worker --command --output-directory --dry-run": "remove it, since mxtune runs its own command on each worker",
+}
 _SRUN_OWN = {
     **_NODES,
     "--export": "put variables in [env], since Slurm cuts these at commas",
@@ -134,7 +137,7 @@ class SshSettings(Table):
     tpus: Names = ()
     zone: Name | None = None
     project: Name | None = None
-    gcloud_options: Options = ()
+    gcloud_options: Annotated[Options, _refusing(_GCLOUD_OWN)] = ()
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:

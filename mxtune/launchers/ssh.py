@@ -15,7 +15,9 @@ from mxtune.launchers.settings import SshSettings
 
 # ssh keeps the first value that it is given for an option, so the user's come before these.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "LogLevel=ERROR", "RemoteCommand=none")
+_OVER_QUOTA = r"RESOURCE_EXHAUSTED|Quota exceeded|Rate Limit Exceeded"
 _ADVICE = (
+    (_OVER_QUOTA, "try again in a minute, or list the hosts' addresses in `hosts` in [ssh], which needs no gcloud"),
     (r"host key|host identification", "log in once by hand to check and accept its key"),
     (r"permission denied \(|authentication", "load your key with ssh-add, or name it in `options` in [ssh]"),
     (r"\(gcloud\.", "check `tpus`, `zone` and `project` in [ssh], and `gcloud auth list`"),
@@ -83,6 +85,10 @@ class SshLauncher(ChannelLauncher):
             if reached_at.is_loopback:
                 return "localhost"
         return super().address(connection, all_one_machine)
+
+    def worth_retrying(self, why: str) -> bool:
+        """gcloud asks Google's APIs several things for each host, and many hosts can pass their quota."""
+        return super().worth_retrying(why) or bool(re.search(_OVER_QUOTA, why))
 
     def advice(self, why: str) -> str:
         fixes = (fix for pattern, fix in _ADVICE if re.search(pattern, why, re.IGNORECASE))

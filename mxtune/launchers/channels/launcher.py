@@ -1,6 +1,7 @@
 """All of a launcher but how to get hosts, and how to open a pipe to a Python on one of them."""
 
 import hashlib
+import math
 import os
 import re
 import time
@@ -18,7 +19,7 @@ from mxtune.naming import name_some
 from mxtune.units import format_duration
 
 _CONNECT_TIME = 180.0
-_FIRST_ROUNDS = 5
+_FRUITLESS_ROUNDS = 5  # in a row, before hosts that have never answered are given up
 _LONGEST_PAUSE = 15.0
 
 
@@ -29,6 +30,7 @@ class ChannelLauncher(ABC):
     local = False
     default_python = "python3"
     first_alone = False  # for a client that sets up keys on first use
+    hosts_are_alike = False  # so that if one can be reached, another's failure is likely to pass
     megascale_port: int | None = None  # for hosts on which libtpu's default is taken
 
     def __init__(self, reservation: Reservation) -> None:
@@ -84,11 +86,16 @@ class ChannelLauncher(ABC):
         """Have a live channel to every host. With `wait`, those that are away get the queue's time to come back."""
         check(self._connections.values(), self._switchboard, self.silence)
         deadline = time.monotonic() + self.reservation.queue_timeout
-        rounds = 0
+        rounds = fruitless = 0
+        fewest_missing = math.inf
         while missing := self._connect(self.acquire()):
             rounds += 1
+            fruitless = 1 if len(missing) < fewest_missing else fruitless + 1
+            fewest_missing = min(fewest_missing, len(missing))
             left = deadline - time.monotonic()
-            hopeful = rounds < _FIRST_ROUNDS and all(map(self.worth_retrying, missing.values()))
+            peers_answer = self.hosts_are_alike and len(missing) < len(self._connections)
+            may_pass = peers_answer or all(map(self.worth_retrying, missing.values()))
+            hopeful = may_pass and fruitless < _FRUITLESS_ROUNDS
             if left <= 0 or not (wait or hopeful):
                 raise SweepError(self._unreachable(missing))
             if wait and rounds == 1:

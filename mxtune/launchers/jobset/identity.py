@@ -11,6 +11,7 @@ NODE_POOL = "cloud.google.com/gke-nodepool"
 _CONTROLLERS_OWN = re.compile(
     r"controller-uid|job-name|(batch\.kubernetes\.io|(alpha\.)?jobset\.sigs\.k8s\.io)/.*|xpk\.google\.com/workload"
     r"|kueue\.x-k8s\.io/(workload|podset|tas|managed|role-hash|(cluster|local)-queue-name)"
+    r"|(autoscaling\.x-k8s|cluster-autoscaler\.kubernetes)\.io/(consume-provisioning-request|provisioning-class-name)"
     r"|kubectl\.kubernetes\.io/last-applied-configuration"
 )
 _SET_BY_THE_NETWORK = re.compile(r"networking\.gke\.io/(pod-ips|interface-status)|cni\.projectcalico\.org/.*")
@@ -30,6 +31,8 @@ def forget_the_old_job(pod: Object, container: Object) -> None:
     spec = pod["spec"]
     for key in ("hostname", "subdomain", "priority"):  # a priority that differs from its class's is refused
         spec.pop(key, None)
+    spec.get("nodeSelector", {}).pop("autoscaling.gke.io/provisioning-request", None)  # Kueue makes a new request
+    _drop_items(spec, "schedulingGates", re.compile(r"kueue\.x-k8s\.io/.*"))
     _drop_variables(container, _COORDINATION, keep_references=True)
     _drop_job_affinity(spec)
 
@@ -38,7 +41,7 @@ def forget_the_old_pod(pod: Object, container: Object, dynamic: bool) -> None:
     """What the scheduler, Kueue and the webhooks added to a pod that ran. They will add it again."""
     _drop_marks(pod, _SET_BY_THE_NETWORK)
     spec = pod["spec"]
-    for key in ("nodeName", "preemptionPolicy", "overhead", "ephemeralContainers", "schedulingGates"):
+    for key in ("nodeName", "preemptionPolicy", "overhead", "ephemeralContainers"):
         spec.pop(key, None)
     placed = {NODE_POOL, "kubernetes.io/hostname", *([TOPOLOGY] if dynamic else [])}
     selector = spec.get("nodeSelector", {})

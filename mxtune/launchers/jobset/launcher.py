@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -14,7 +15,7 @@ from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
-from mxtune.launchers.jobset import status
+from mxtune.launchers.jobset import refusals, status
 from mxtune.launchers.jobset.documents import Object
 from mxtune.launchers.jobset.manifest import (
     DIGEST_ANNOTATION,
@@ -30,11 +31,13 @@ from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _ACCESS = "check `context` and `namespace` in [jobset], your credentials, and that the cluster has JobSet installed"
+_PERMISSIONS = "ask for the permissions in docs/launchers/jobset-role.yaml, in this namespace"
 _VISIT = "import select, sys; select.select([0], [], [], float(sys.argv[1]))"
 
 
 class JobSetLauncher(ChannelLauncher):
     stuck_time = 300.0  # how long a container may fail to start, since a registry can have a bad minute
+    hosts_are_alike = True
 
     def __init__(self, reservation: Reservation, settings: JobSetSettings) -> None:
         super().__init__(reservation)
@@ -63,7 +66,8 @@ class JobSetLauncher(ChannelLauncher):
                 _leave(self._visits.popitem()[1])
 
     def open(self, target: Target) -> Pipe:
-        return spawn(self._exec(target, *self.supervisor_command()))
+        # One of these stays for each pod, and Go would give each a thread and a heap's share for every core.
+        return spawn(self._exec(target, *self.supervisor_command()), env={"GOMAXPROCS": "1", **os.environ})
 
     def let_go(self) -> None:
         if not self._may_hold:
@@ -77,7 +81,7 @@ class JobSetLauncher(ChannelLauncher):
 
     def advice(self, why: str) -> str:
         if "forbidden" in why.lower():
-            return "ask for permission to use pods/exec in this namespace"
+            return _PERMISSIONS
         return "check that `python` in [cluster] names a Python 3.9 or later in the image"
 
     def worth_retrying(self, why: str) -> bool:
@@ -111,7 +115,26 @@ class JobSetLauncher(ChannelLauncher):
                     f"JobSet {self._name} cannot start: {why}; check `image` and `pod_template` in [jobset]"
                 )
             self._visit([target for target in targets if target.worker_id == 0])
-            queue.wait(f"{len(targets)} of {count} pods run: {status.why_waiting(jobset, pods)}")
+            why = status.why_waiting(jobset, pods) if pods else self._why_no_pods(jobset)
+            queue.wait(f"{len(targets)} of {count} pods run: {why}")
+
+    def _why_no_pods(self, jobset: Object) -> str:
+        """Raises `SweepError` where waiting cannot help."""
+        if jobset["spec"].get("suspend"):
+            own = f"--selector=kueue.x-k8s.io/job-uid={jobset['metadata']['uid']}"
+            said = refusals.why_not_admitted(self._list_if_allowed("workloads.kueue.x-k8s.io", own))
+        else:
+            said = refusals.why_not_created(jobset, self._list_if_allowed("events", "--field-selector=type=Warning"))
+        if fix := refusals.find_fix(said):
+            raise SweepError(f"JobSet {self._name} cannot start: {said}; {fix}")
+        return status.why_waiting(jobset, [], said)
+
+    def _list_if_allowed(self, kind: str, selector: str) -> list[Object]:
+        try:
+            items: list[Object] = json.loads(self._ask("get", kind, selector, "--output=json"))["items"]
+        except ClientError:
+            return []
+        return items
 
     def _find(self) -> Object | None:
         """Our JobSet, if it is there and is still what the sweep file asks for."""
@@ -141,8 +164,9 @@ class JobSetLauncher(ChannelLauncher):
         for caution in self._cautions:
             self.reservation.say(caution)
         self._uid, self._may_hold = "", True
-        command = [*self._kubectl, "create", "--filename=-", "--output=json"]
-        jobset: Object = json.loads(call(command, "check [jobset] and its pod template", json.dumps(self._manifest)))
+        create = ("create", "--filename=-", "--output=json")
+        answer = self._ask(*create, advice="check [jobset] and its pod template", text=json.dumps(self._manifest))
+        jobset: Object = json.loads(answer)
         self._uid = jobset["metadata"]["uid"]
         self.reservation.say(f"submitted JobSet {self._name}: {self.reservation.slices} slices of {self._slice}")
         return jobset
@@ -174,8 +198,12 @@ class JobSetLauncher(ChannelLauncher):
         place = ["exec", "--stdin", f"--container={self._container}", target.handle]
         return [*self._kubectl, *place, "--", *command, presence(self._name)]
 
-    def _ask(self, *arguments: str) -> str:
-        return call([*self._kubectl, *arguments], _ACCESS)
+    def _ask(self, *arguments: str, advice: str = _ACCESS, text: str = "") -> str:
+        try:
+            return call([*self._kubectl, *arguments], advice, text)
+        except ClientError as error:
+            fix = _PERMISSIONS if re.search(r"User .* cannot ", error.why) else refusals.find_fix(error.why)
+            raise ClientError(error.why, fix or advice) from None
 
     def _pinned_kubectl(self) -> list[str]:
         """Names today's context and namespace, so that switching them in mid-sweep cannot strand the slices."""

@@ -199,7 +199,8 @@ def _agree(marks: Object, label: str, value: str) -> None:
 
 def _carve_each_slice(annotations: Object, hosts: int) -> None:
     """A job of one slice asks that all its pods be in one. Several slices ask that of each, as gcluster does."""
-    if f"{_PODSET}required-topology" in annotations and f"{_PODSET}slice-required-topology" not in annotations:
+    is_grouped = any(key.startswith((f"{_PODSET}slice-", f"{_PODSET}group-")) for key in annotations)
+    if f"{_PODSET}required-topology" in annotations and not is_grouped:
         annotations[f"{_PODSET}slice-required-topology"] = annotations.pop(f"{_PODSET}required-topology")
         annotations[f"{_PODSET}slice-size"] = str(hosts)
 

@@ -59,11 +59,12 @@ def why_stuck(pods: Sequence[Object]) -> str:
     return next((why for why in _waiting_containers(pods) if why.startswith(_CANNOT_START)), "")
 
 
-def why_waiting(jobset: Object, pods: Sequence[Object]) -> str:
+def why_waiting(jobset: Object, pods: Sequence[Object], said: str = "") -> str:
+    """`said` is the cluster's own reason for there being no pods, if it gave one."""
     if jobset["spec"].get("suspend"):
-        return "Kueue has not admitted it"
+        return f"Kueue has not admitted it ({said or '`kubectl describe workloads` shows why'})"
     if not pods:
-        return "it has no pods yet (`kubectl get events` shows why)"
+        return f"it has no pods yet ({said or '`kubectl get events` shows why'})"
     for pod in pods:
         for condition in pod.get("status", {}).get("conditions", []):
             if condition["type"] == "PodScheduled" and condition["status"] == "False":

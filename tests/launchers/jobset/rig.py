@@ -23,6 +23,7 @@ from tests.launchers.tools import wait_for
 from tests.support import missing_rig, shared
 
 SERVER, TOKEN, KUBELET_PORT = "https://127.0.0.1:6443", "rig-token", 10250
+USER, USER_TOKEN = "user", "user-token"  # may do only what a test grants
 JOBSETS = "/apis/jobset.x-k8s.io/v1alpha2/jobsets"
 STDIN, STDOUT, STDERR, STATUS, CLOSE = b"\0", b"\1", b"\2", b"\3", b"\xff"
 
@@ -97,7 +98,13 @@ class Controller:
             spec = {**job["template"]["spec"], "nodeName": "node"}
             jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs?dryRun=All"
             self.api("POST", jobs, {"metadata": {"name": name}, "spec": job})
-            self.api("POST", path.rpartition("/")[0], {"metadata": {"name": name, "labels": labels}, "spec": spec})
+            try:
+                self.api("POST", path.rpartition("/")[0], {"metadata": {"name": name, "labels": labels}, "spec": spec})
+            except OSError as error:
+                if '"Forbidden"' not in str(error):
+                    raise
+                self._report(namespace, f"{jobset['name']}-slice-{index}", json.loads(str(error))["message"])
+                return
             self._made[path] = jobset["uid"]
         if path not in self.holders and index in self.free:
             container = job["template"]["spec"]["containers"][0]
@@ -110,6 +117,13 @@ class Controller:
             status = {"name": container["name"], "image": "", "imageID": "", "ready": True, "restartCount": 0}
             pod = {"phase": "Pending" if self.waiting else "Running", "podIP": "127.0.0.1"}
             self.api("PATCH", f"{path}/status", {"status": {**pod, "containerStatuses": [{**status, "state": state}]}})
+
+    def _report(self, namespace, job, message):
+        """As the Job controller does, when a policy refuses its pod."""
+        event = {"type": "Warning", "reason": "FailedCreate", "message": f"Error creating: {message}"}
+        about = {"kind": "Job", "namespace": namespace, "name": job}
+        body = {"metadata": {"generateName": f"{job}-"}, "involvedObject": about, **event}
+        self.api("POST", f"/api/v1/namespaces/{namespace}/events", body)
 
     def _fail(self, jobset):
         condition = {"type": "Failed", "status": "True", "reason": "ReachedMaxRestarts", "message": "a job failed"}
@@ -177,7 +191,7 @@ def _start_servers(network, certificate, key):
     subject = ["-subj", "/CN=rig", "-addext", "subjectAltName=IP:127.0.0.1"]
     request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject]
     subprocess.run([program("openssl", "OpenSSL"), *request], check=True, capture_output=True)
-    (folder / "tokens.csv").write_text(f"{TOKEN},rig,rig,system:masters\n")
+    (folder / "tokens.csv").write_text(f"{TOKEN},rig,rig,system:masters\n{USER_TOKEN},{USER},{USER}\n")
     urls = ["--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379"]
     network.start(program("etcd", "conda-forge's etcd"), f"--data-dir={folder}/etcd", "--unsafe-no-fsync", *urls)
     network.start(
@@ -186,7 +200,7 @@ def _start_servers(network, certificate, key):
         *(f"--tls-cert-file={certificate}", f"--tls-private-key-file={key}", f"--token-auth-file={folder}/tokens.csv"),
         *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
         *("--service-account-issuer=rig", "--service-cluster-ip-range=192.0.2.0/24", "--endpoint-reconciler-type=none"),
-        *("--allow-privileged", "--disable-admission-plugins=ServiceAccount"),
+        *("--allow-privileged", "--disable-admission-plugins=ServiceAccount", "--authorization-mode=RBAC"),
         "--feature-gates=TranslateStreamCloseWebsocketRequests=false",  # pass exec's WebSocket on as it is
     )
 
@@ -200,17 +214,18 @@ def _wait_until_known(kubectl):
 
 def write_kubeconfig(path, certificate, current="rig"):
     contexts = {"rig": {"cluster": "rig", "namespace": "team"}, "other": {"cluster": "none"}}
+    contexts["limited"] = {**contexts["rig"], "user": USER}
     clusters = {"rig": SERVER, "none": "https://127.0.0.1:1"}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": current,
-        "contexts": [{"name": name, "context": {**context, "user": "rig"}} for name, context in contexts.items()],
+        "contexts": [{"name": name, "context": {"user": "rig", **context}} for name, context in contexts.items()],
         "clusters": [
             {"name": name, "cluster": {"server": server, "certificate-authority": str(certificate)}}
             for name, server in clusters.items()
         ],
-        "users": [{"name": "rig", "user": {"token": TOKEN}}],
+        "users": [{"name": "rig", "user": {"token": TOKEN}}, {"name": USER, "user": {"token": USER_TOKEN}}],
     }
     path.write_text(json.dumps(config))
 
@@ -233,6 +248,7 @@ def kube_cluster():
         subprocess.run([kubectl, "create", "-f", definition], check=True, capture_output=True)
         _wait_until_known(kubectl)
         api("POST", "/api/v1/namespaces", {"metadata": {"name": "team"}})
+        api("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "high"}, "value": 750})
         node = {
             "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},

@@ -1,6 +1,8 @@
 """The jobset launcher, against a real kube-apiserver through the real kubectl. Stand-ins run the pods."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -8,11 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mxtune.errors import SweepError
+from mxtune.errors import InputError, SweepError
 from mxtune.launchers.jobset.launcher import JobSetLauncher
 from mxtune.launchers.settings import JobSetSettings
 from tests.launchers import cluster_checks as checks
-from tests.launchers.jobset.rig import jobset_path, kube_cluster, write_kubeconfig
+from tests.launchers.jobset.rig import USER, jobset_path, kube_cluster, write_kubeconfig
+from tests.launchers.jobset.samples import DYNAMIC, TWO_CONTAINERS, live_pod
 from tests.launchers.jobset.test_manifest import TEMPLATE
 from tests.launchers.tools import meanwhile, wait_for
 from tests.support import ROOT, run_mxtune
@@ -44,6 +47,11 @@ def cluster(rig):
 
 def uids(cluster):
     return [jobset["metadata"]["uid"] for jobset in cluster.api.jobsets()]
+
+
+def kubectl(*arguments, text=None):
+    done = subprocess.run(["kubectl", *arguments], input=text, text=True, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 def abandon(launcher):
@@ -104,11 +112,11 @@ def test_only_our_own_jobset_is_taken_up_replaced_or_deleted(cluster, make, tmp_
 
 def test_a_preempted_jobset_is_replaced_and_a_suspended_one_awaited(cluster, make, tmp_path):
     launcher = make()
-    launcher.hold()
+    first = launcher.hold()
     before = uids(cluster)
     os.killpg(next(iter(cluster.controller.holders.values())).pid, signal.SIGTERM)
     wait_for(lambda: "status" in cluster.api.jobsets()[0])
-    launcher.hold()
+    assert not set(launcher.hold()) & set(first)  # new pods need their set-up, even on the same nodes
     (jobset,) = cluster.api.jobsets()
     assert uids(cluster) != before
     cluster.api("PATCH", jobset_path(jobset), {"spec": {"suspend": True}})
@@ -129,7 +137,7 @@ def test_the_first_slice_waits_for_a_driver_that_waits_and_goes_without_one(clus
     launcher = make({"idle": 4}, queue_timeout=7, name="alone")  # a stand-in pod sees other tests' drivers too
     with pytest.raises(SweepError, match="did not get its hosts in 7 s"):
         launcher.hold()
-    assert launcher.said.count("submitted JobSet alone") == 1
+    assert launcher.said.count("submitted JobSet alone: 2 slices of v6e 2x2, 1 host of 4 chips") == 1
     wait_for(lambda: "status" in cluster.api.jobsets()[0])
 
 
@@ -156,6 +164,69 @@ def test_what_kubernetes_refuses_is_one_line(make, tmp_path, table, options, mes
     with pytest.raises(SweepError, match=message) as error:
         make(table, **options).hold()
     assert "\n" not in str(error.value)
+
+
+def test_real_jobs_become_jobsets_jobs_and_pods_that_the_server_accepts(cluster, make, monkeypatch):
+    monkeypatch.setenv("ACCOUNT", "trainer")
+    slice_ = {"accelerator": "tpu7x", "topology": "2x2x2", "priority_class": "high"}
+    for template in (TWO_CONTAINERS, DYNAMIC, json.dumps(live_pod(), indent=1)):
+        text = make({**slice_, "pod_template": template}, hosts_per_slice=2).describe()
+        kubectl("create", "--filename=-", "--validate=strict", "--dry-run=server", text=text)
+        job = yaml.safe_load(text)["spec"]["replicatedJobs"][0]["template"]["spec"]
+        named = {"metadata": {"name": "a"}}
+        cluster.api("POST", "/apis/batch/v1/namespaces/team/jobs?dryRun=All", {**named, "spec": job})
+        pod = cluster.api("POST", "/api/v1/namespaces/team/pods?dryRun=All", {**job["template"], **named})
+        assert pod["spec"]["priority"] == 750
+
+
+def test_an_unset_variable_submits_nothing(make):
+    with pytest.raises(InputError, match="the JobSet needs NO_SUCH_IMAGE, not set here; export"):
+        make({"image": "${NO_SUCH_IMAGE}"}).hold()
+
+
+def test_the_shipped_role_suffices_and_get_on_pods_is_needed(cluster, make, tmp_path):
+    role = yaml.safe_load((ROOT / "docs/launchers/jobset-role.yaml").read_text())
+    without_get = json.dumps(role).replace('["get", "list"]', '["list"]')
+    with pytest.raises(SweepError, match=r"cannot get resource .jobsets.*jobset-role\.yaml"):
+        make({"context": "limited"}).hold()
+
+    def may(*action):
+        ask = ["kubectl", "--context=limited", "auth", "can-i", *action]
+        return subprocess.run(ask, capture_output=True, check=False).returncode == 0
+
+    kubectl("create", "--filename=-", text=without_get)
+    kubectl("create", "rolebinding", "mxtune", "--role=mxtune", f"--user={USER}")
+    wait_for(lambda: may("list", "pods"))
+    first = make({"context": "limited"})
+    with pytest.raises(SweepError, match=r"cannot get resource .pods.*jobset-role\.yaml"):
+        first.hold()
+    abandon(first)
+    kubectl("replace", f"--filename={ROOT}/docs/launchers/jobset-role.yaml")
+    wait_for(lambda: may("get", "pods"))
+    held = uids(cluster)
+    launcher = make({"context": "limited", "image": "another"})
+    checks.check_launch(launcher, launcher.hold(), tmp_path / "job")
+    assert uids(cluster) != held
+    assert may("list", "events")
+    launcher.release()
+    assert not any("cannot" in line for line in launcher.said)
+
+
+def test_a_policy_against_privilege_stops_the_wait_and_its_fix_works(cluster, make):
+    """Kubernetes' own baseline policy refuses what Autopilot does: the pods, and not their JobSet."""
+    labels = {"pod-security.kubernetes.io/enforce": "baseline"}
+    cluster.api("POST", "/api/v1/namespaces", {"metadata": {"name": "strict", "labels": labels}})
+    launcher = make({"namespace": "strict"})
+    with pytest.raises(SweepError, match=r"cannot start: .*hostNetwork=true") as error:
+        launcher.hold()
+    launcher.release()
+    fix = dict.fromkeys(re.findall(r"(\w+) = false", str(error.value)), False)
+    assert len(make({"namespace": "strict", **fix}, name="mended").hold()) == 2
+
+
+def test_a_priority_class_that_does_not_exist_stops_the_wait(make):
+    with pytest.raises(SweepError, match=r"no PriorityClass with name hihg.*correct `priority_class`"):
+        make({"priority_class": "hihg"}, name="typo").hold()
 
 
 def test_a_killed_driver(cluster, tmp_path):
