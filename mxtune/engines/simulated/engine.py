@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mxtune.engines.base import EngineKind, Inventory, Request, Setup
 from mxtune.engines.simulated import logs, model
+from mxtune.engines.simulated.network import SimulatedNetwork
 from mxtune.engines.simulated.noise import Noise
 from mxtune.engines.simulated.presets import PRESETS, Preset
 from mxtune.engines.simulated.profile import Scene, host_names, write_profiles
@@ -30,6 +31,7 @@ class SimulatedEngine:
         self._setup = setup
         self._noise = settings.noise
         self._preset = PRESETS[settings.preset]
+        self._network = SimulatedNetwork(setup, settings)
         self._hosts = host_names(setup.slices)
 
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
@@ -69,7 +71,8 @@ class SimulatedEngine:
             paces = noise.paces(_PROFILED_STEPS)
             scene = Scene(cases=setup.cases, flags=flags, slices=setup.slices, preset=self._preset, paces=paces)
             write_profiles(scene, request.folder / "plugins" / "profile" / request.name)
-        return Measurement(timings=timings, devices_per_host=self._preset.devices)
+        measurement = Measurement(timings=timings, devices_per_host=self._preset.devices)
+        return self._network.apply(measurement, request)
 
     def _start(self, request: Request) -> Failure | None:
         """How libtpu would die before its first collective, if it would."""
