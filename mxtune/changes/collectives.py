@@ -66,7 +66,7 @@ def _resized(gone: list[CollectiveStats], new: list[CollectiveStats]) -> Iterato
         for after in new
         if (before.op, before.calls_per_step) == (after.op, after.calls_per_step) and before.bytes and after.bytes
     ]
-    taken = set()
+    taken: set[int] = set()
     for apart, before, after in sorted(alike, key=lambda each: each[0]):
         if apart <= math.log(_MOST_APART) and taken.isdisjoint((id(before), id(after))):
             taken |= {id(before), id(after)}
@@ -121,7 +121,9 @@ def _what_changed(pair: CollectivePair) -> str:
         return f"It is {pair.change} than the {format_size(before.bytes)} that it was, and a call went {times}."
     if pair.change in ("more-calls", "fewer-calls"):
         return f"It went from {before.calls_per_step:.4g} to {after.calls_per_step:.4g} calls a step."
-    at_once = "" if before.in_flight == after.in_flight else f", with {after.in_flight} in flight for {before.in_flight}"
+    at_once = (
+        "" if before.in_flight == after.in_flight else f", with {after.in_flight} in flight for {before.in_flight}"
+    )
     return f"It is {pair.change}: a call went {times}{at_once}."
 
 

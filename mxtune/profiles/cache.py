@@ -1,6 +1,7 @@
 """Remote files, through fsspec and a local read cache that drops the least recently used first."""
 
 import hashlib
+import logging
 import os
 import secrets
 import threading
@@ -29,6 +30,7 @@ _VERSION_KEYS = (
     "Last-Modified",
     "created",
 )
+_QUIET = logging.NullHandler()
 _BLOCK = 8 * MiB
 _ABANDONED_SECONDS = 3600
 
@@ -37,6 +39,7 @@ def file_system(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
     import fsspec
 
+    logging.getLogger("gcsfs").addHandler(_QUIET)  # else it prints a traceback beside each error that it raises
     scheme = url.partition("://")[0]
     try:
         found: tuple[Any, str] = fsspec.core.url_to_fs(url)

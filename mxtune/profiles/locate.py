@@ -76,14 +76,18 @@ def _remote_files(url: str) -> list[str] | None:
     system, root = file_system(url)
     is_web = "http" in system.protocol  # there, any page is both a file and a list of links
     try:
+        system.invalidate_cache()  # gcsfs keeps listings for ever, and so would miss a new or rewritten profile
         if system.isfile(root) and (not is_web or not system.info(root).get("mimetype", "").startswith("text/html")):
             return None
         pattern = "*" in root and not is_web
-        paths = [each for top in (system.glob(root) if pattern else [root]) for each in system.find(top)]
+        tops = system.glob(root) if pattern else [root]
+        listed = {path: info for top in tops for path, info in system.find(top, detail=True).items()}
+        paths = list(listed)
+        filled = [path for path in paths if listed[path].get("size") != 0]  # a bucket refuses a range of an empty one
         if not paths and not system.exists(root):
             raise FileNotFoundError(url)
         found = [path for path in paths if _PROFILE_NAME.search(path)] or [
-            path for path in paths[:_MOST_REMOTE_PEEKS] if looks_like_profile(system.cat_file(path, 0, HEAD_BYTES))
+            path for path in filled[:_MOST_REMOTE_PEEKS] if looks_like_profile(system.cat_file(path, 0, HEAD_BYTES))
         ]
     except Exception as error:  # each file system raises errors of its own
         raise InputError(f"cannot list {url}: {describe(error)}; check the address and your access") from None

@@ -41,7 +41,11 @@ class StepBar:
             parts = [("a", "compute", rest), ("d", "DCN, hidden or not", self.dcn)]
         else:
             hidden = max(self.dcn - self.exposed, 0)
-            parts = [("a", "compute", rest), ("b", "compute that hides DCN", hidden), ("e", "exposed DCN", self.exposed)]
+            parts = [
+                ("a", "compute", rest),
+                ("b", "compute that hides DCN", hidden),
+                ("e", "exposed DCN", self.exposed),
+            ]
         return [*parts, ("none", "idle between programs", idle)]
 
 

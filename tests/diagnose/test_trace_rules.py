@@ -148,7 +148,7 @@ def test_premap_evidence_for_a_sweep(tmp_path):
 
 
 TUNING = {
-    "dma-delay": ({"size": 64 * MiB, "read": 64 * MiB, "delay": 0.4}, {"delay": 0.05}, DMA_SIZE, 4 * MiB),
+    "dma-delay": ({"size": 64 * MiB, "read": 64 * MiB, "delay": 0.4}, {"delay": 0.01}, DMA_SIZE, 4 * MiB),
     "reduction-latency": ({"size": MiB, "piece": 64 * KiB, "slices": 16}, {"ms": 0.2}, THRESHOLD, 512 * KiB),
     "large-transfer": ({"size": GiB, "piece": 64 * MiB, "serial": True}, {"serial": False}, SHARD_SIZE, 4 * MiB),
     "unpipelined-permute": (

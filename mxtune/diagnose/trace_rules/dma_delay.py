@@ -17,8 +17,10 @@ def _is_delayed(job: Profiled, each: CollectiveStats) -> bool:
     delay = each.pipeline.dma_delay
     if each.op == "permute" or each.bytes < _SMALLEST or not delay or not job.is_material(per_step(each, delay)):
         return False
-    if (each.pipeline.read_bytes or 0) >= _LARGE_READ:
-        return delay >= _SHARE_WITH_LARGE_READS * each.median_seconds
+    read, piece = each.pipeline.read_bytes or 0, each.pipeline.send_bytes or 0
+    if read >= _LARGE_READ:
+        merged = 0 < 2 * piece <= read  # the first piece waited for the others
+        return merged or delay >= _SHARE_WITH_LARGE_READS * each.median_seconds
     return not job.on_cpu and delay >= _SHARE * each.median_seconds
 
 
