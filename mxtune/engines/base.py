@@ -1,5 +1,6 @@
 """What every engine does, and the record in which it describes itself."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +47,7 @@ class Request:
 
     Logs land in ``folder/logs/HOST/`` and profiles in ``folder/plugins/profile/RUN/HOST.xplane.pb``.
     With `swap_bytes`, the launch also times the links, by swaps of that many bytes per device.
+    `timing_seconds` is about the most to spend on all cases together.
     """
 
     number: int
@@ -54,6 +56,7 @@ class Request:
     folder: Path
     profile: bool = True
     swap_bytes: int = 0
+    timing_seconds: float = math.inf
 
 
 @dataclass(frozen=True, kw_only=True)

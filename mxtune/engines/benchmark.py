@@ -9,7 +9,7 @@ from mxtune.engines.bundle import WORKER, WORKER_FILE, read_answer, worker_archi
 from mxtune.engines.failures import PIECE_TOO_LARGE, classify, host_failure
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
-from mxtune.jobs import Cluster, Host, Job, PrivateNetwork, Process
+from mxtune.jobs import Cluster, Host, Job, Process
 from mxtune.results import Failure, Measurement, Timing
 from mxtune.units import format_size
 from mxtune.worker import status
@@ -111,12 +111,17 @@ class Benchmark:
     def spec(self, hosts: Sequence[Host], request: Request) -> Spec:
         first_workers_first = sorted(hosts, key=lambda host: (host.worker_id, host.slice_id))
         profiled = self.settings.profile_hosts if request.profile and self.settings.profile_steps else 0
+        pace = make_pace(self.platform, self.setup, self.settings)
+        half_a_case = request.timing_seconds / len(self.setup.cases) / 2
+        pace = replace(pace, sampling_seconds=min(pace.sampling_seconds, half_a_case))
+        if self.settings.warmup is None:
+            pace = replace(pace, warmup_seconds=min(pace.warmup_seconds, half_a_case))
         return Spec(
             platform=self.platform,
             slices=self.setup.slices,
             hosts=tuple(host.name for host in hosts),
             tasks=self.tasks,
-            pace=make_pace(self.platform, self.setup, self.settings),
+            pace=pace,
             start_timeout=self.setup.start_timeout,
             run_timeout=self.setup.run_timeout,
             cpu_devices=self.settings.cpu_devices,
@@ -126,13 +131,7 @@ class Benchmark:
         )
 
     def job(
-        self,
-        command: str,
-        hosts: Sequence[Host],
-        request: Request,
-        spec: Spec,
-        env: Callable[[int], Mapping[str, str]],
-        private_network: PrivateNetwork | None = None,
+        self, command: str, hosts: Sequence[Host], request: Request, spec: Spec, env: Callable[[int], Mapping[str, str]]
     ) -> Job:
         """`env` gives a process's variables from its rank."""
         return Job(
@@ -147,7 +146,6 @@ class Benchmark:
             files={WORKER_FILE: worker_archive(), "spec.json": spec.to_json().encode()},
             joined_marker=status.JOINED,
             stop_marker=PIECE_TOO_LARGE,
-            private_network=private_network,
         )
 
     def measurement(self, answers: Answers) -> Measurement:

@@ -1,9 +1,10 @@
-"""A run as CSV: a row for each launch and case."""
+"""A run as CSV: a row for each launch and case. A bench has one for each collective and size, and for each link."""
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from mxtune.bench.result import BenchResult
 from mxtune.report.terminal import printable
 from mxtune.runs.record import Run
 from mxtune.sweep.conclude import summarise
@@ -28,6 +29,19 @@ _COLUMNS = (
     "bus_bytes_per_second",
     "failure",
     "libtpu_init_args",
+)
+_BENCH_COLUMNS = (
+    "kind",
+    "measured_on",
+    "op",
+    "bytes",
+    "seconds",
+    "algorithm_bytes_per_second",
+    "bus_bytes_per_second",
+    "of_ceiling",
+    "public_bus_bytes_per_second",
+    "a",
+    "b",
 )
 
 
@@ -73,8 +87,33 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
 def render(run: Run) -> str:
     """After the fixed columns comes one for each flag that was varied; it is empty where libtpu's default held."""
     columns = list(dict.fromkeys([*_COLUMNS, *(name for launch in run.launches for name in launch.changes)]))
+    return _csv(columns, _rows(run))
+
+
+def render_bench(result: BenchResult) -> str:
+    """`kind` is ``collective`` or ``link``. A link's rate is its bus bandwidth."""
+    return _csv(_BENCH_COLUMNS, ({"measured_on": result.measured_on, **row} for row in _bench_rows(result)))
+
+
+def _bench_rows(result: BenchResult) -> Iterator[dict[str, object]]:
+    for row in result.rows:
+        yield {
+            "kind": "collective",
+            "op": row.op,
+            "bytes": row.bytes,
+            "seconds": row.seconds,
+            "algorithm_bytes_per_second": row.algorithm_bandwidth,
+            "bus_bytes_per_second": row.bus_bandwidth,
+            "of_ceiling": row.of_ceiling,
+            "public_bus_bytes_per_second": row.reference.bus_bandwidth if row.reference else None,
+        }
+    for link in result.links:
+        yield {"kind": "link", "bus_bytes_per_second": link.bytes_per_second, "a": link.a, "b": link.b}
+
+
+def _csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in _rows(run))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()

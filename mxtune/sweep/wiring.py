@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mxtune.engines.base import Engine
-from mxtune.engines.kinds import RUNS_ANYWHERE
 from mxtune.errors import InputError
 from mxtune.launchers.base import Launcher, Reservation
 from mxtune.launchers.kinds import THIS_MACHINE
@@ -41,10 +40,13 @@ def refuse_impossible(sweep: SweepFile) -> None:
     if sweep.measured_on == "tpu" and no_tpus:
         raise InputError(no_tpus)
     if engine.harms_tpu_hosts(setup) and launcher.holds_tpus(sweep.launcher_table):
-        raise InputError('the emulation must not run on TPU hosts; use launcher = "local", or engine = "jax"')
+        raise InputError(
+            'libtpu\'s runtime must not run on TPU hosts, and "auto" would choose it; use launcher = "local",'
+            ' engine = "jax", or [emulated] runtime = "open"'
+        )
     if not launcher.local:
         return
     if reason := engine.why_not_here(setup):
         raise InputError(reason)
     if engine.needs_private_network(setup) and (reason := why_no_private_network()):
-        raise InputError(f"{reason}; use --engine {RUNS_ANYWHERE.name} instead")
+        raise InputError(f'{reason}; set [emulated] runtime = "open", which needs none')

@@ -9,8 +9,8 @@ from typing import Literal
 from mxtune.worker.pairing import PARTNERS_NEEDED, Pair, Round, added_rounds, survey_rounds
 
 # How many times slower than a healthy link counts as slow, beyond the samples' own spread. Public launches of one link
-# differed by 5.4%, skewed slow. If a cluster's links differ so, the slowest of thousands takes about 1.5 times a healthy
-# one's time. A host is judged by its quickest link, so noise would have to strike all of them.
+# differed by 5.4%, skewed slow. If a cluster's links differ so, the slowest of thousands takes about 1.5 times a
+# healthy one's time. A host is judged by its quickest link, so noise would have to strike all of them.
 HOST_MARGIN = 1.25
 LINK_MARGIN = 1.7
 

@@ -66,7 +66,7 @@ def _join(spec: Spec, rank: int, progress: Stages) -> Backend:
     if spec.platform == "emulated":
         from mxtune.worker.emulation.backend import EmulatedBackend
 
-        return EmulatedBackend(spec, rank, progress)  # type: ignore[return-value, unused-ignore]
+        return EmulatedBackend(spec, rank, progress)
     from mxtune.worker import jax_backend
 
     return jax_backend.join(spec, rank, progress)

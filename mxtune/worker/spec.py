@@ -72,8 +72,6 @@ class Spec:
     cpu_devices: int = 1
     run_name: str = ""
     profiled: tuple[str, ...] = ()  # the hosts that keep a profile
-    addresses: tuple[str, ...] = ()  # emulated: each host's; rank r listens on `port` + 1 + r, and rank 0 on `port` too
-    port: int = 0
     swap_bytes: int = 0  # per device, for timing the links after the tasks; 0 leaves them out
 
     @property

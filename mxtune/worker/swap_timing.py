@@ -26,7 +26,7 @@ class SwapTimer:
 
     def __call__(self, rounds: Sequence[Round]) -> list[Samples]:
         self._progress.begin(self._doing)
-        self._doing = "links again, since some looked slow"
+        self._doing = "links again"
         swaps = [self._backend.swap(self._size, pairs) for pairs in rounds]
         for swap in swaps:  # the first compiles and connects
             self._sample(swap)

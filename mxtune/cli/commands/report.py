@@ -9,27 +9,39 @@ from mxtune.files import write_atomic
 
 
 def command(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not.", show_default=False)],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a bench's folder.", show_default=False)],
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="FILE", help="A .html or .csv file. By default, RUN/report.html."),
     ] = None,
 ) -> None:
-    """Write a run as one offline HTML page, or as CSV."""
-    from mxtune.report import run_page, spreadsheet
+    """Write a run or a bench as one offline HTML page, or as CSV."""
+    from mxtune.bench.folder import PAGE, is_bench_folder, read_bench
+    from mxtune.report import bench_page, run_page, spreadsheet
     from mxtune.runs.record import REPORT, read_run
 
-    found = read_run(run)
-    output = output or found.path / REPORT
-    renderers = {".html": run_page.render, ".htm": run_page.render, ".csv": spreadsheet.render}
-    if output.suffix.lower() not in renderers:
+    if is_bench_folder(run):
+        bench = read_bench(run)
+        output = output or (bench.folder or run) / PAGE
+        _write(output, spreadsheet.render_bench(bench) if _is_csv(output) else bench_page.render(bench))
+    else:
+        found = read_run(run)
+        output = output or found.path / REPORT
+        _write(output, spreadsheet.render(found) if _is_csv(output) else run_page.render(found))
+        if found.damaged:
+            say(f"warning: left out, being missing or damaged: {', '.join(found.damaged)}")
+    show([str(output)])
+
+
+def _is_csv(output: Path) -> bool:
+    if output.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"-o {output}: the name gives the format; end it in .html or .csv")
-    text = renderers[output.suffix.lower()](found)
+    return output.suffix.lower() == ".csv"
+
+
+def _write(output: Path, text: str) -> None:
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(output, text)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}; name another place with -o") from None
-    if found.damaged:
-        say(f"warning: left out, being missing or damaged: {', '.join(found.damaged)}")
-    show([str(output)])

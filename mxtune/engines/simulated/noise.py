@@ -25,8 +25,14 @@ class Noise:
     def timing(self, seconds: float, cold_seconds: float) -> Timing:
         """A case whose warm call takes `seconds`, and whose first takes `cold_seconds` more."""
         level = seconds * self._launch * self._factor(BETWEEN_CASES)
-        samples = tuple(level * self._factor(WITHIN_LAUNCH) for _ in range(SAMPLES))
-        return Timing(samples=samples, first_call=level + self._scale * cold_seconds)
+        return Timing(samples=tuple(self.samples(level, SAMPLES)), first_call=level + self._scale * cold_seconds)
+
+    def link_level(self, seconds: float) -> float:
+        """One link's time throughout a launch. The public launches had one link, so all their spread may be its own."""
+        return seconds * self._launch * self._factor(BETWEEN_LAUNCHES) * self._factor(BETWEEN_CASES)
+
+    def samples(self, level: float, count: int) -> list[float]:
+        return [level * self._factor(WITHIN_LAUNCH) for _ in range(count)]
 
     def paces(self, steps: int) -> tuple[float, ...]:
         """How much each of a profile's steps stretches the model's times."""
