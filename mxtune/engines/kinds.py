@@ -8,3 +8,4 @@ from mxtune.engines.simulated.engine import SIMULATED
 ENGINES = {kind.name: kind for kind in (JAX, EMULATED, SIMULATED, COMMAND)}
 RUNS_ANYWHERE = SIMULATED
 ON_TPUS = JAX
+ON_THIS_MACHINE = EMULATED

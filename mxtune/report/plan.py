@@ -86,12 +86,15 @@ def _payoff(plan: Plan) -> list[str]:
         lines.append(f"at most {payoff.saved_chip_hours:,.1f} chip-hours in the {payoff.remaining_hours:,g} h left")
     if payoff.break_even_hours is not None:
         lines.append(f"breaks even after {_hours(payoff.break_even_hours)} of training, at the soonest")
+    if payoff.chips and payoff.chips > plan.cost.chips > 0:
+        check = payoff.chips * plan.sweep.search.confirm * plan.cost.launch_seconds / 3600
+        lines.append(f"checking a winner at full size would take up to {check:,.1f} chip-hours more")
     if payoff.why_not:
         lines.append("do not sweep")
     elif not payoff.sweep_chip_hours:
         lines.append("this engine holds no chips; plan one that does, to see when it breaks even")
     elif payoff.remaining_hours is None:
-        lines.append("do not sweep if less than that is left; give remaining under [job]")
+        lines.append("give remaining under [job], to see whether that much is left")
     return lines
 
 

@@ -76,7 +76,7 @@ def split_job(script: str, drop: Callable[[str], bool]) -> JobScript:
     """Assignments to the variables for which `drop` is true are taken out, wherever they stand."""
     script, dropped = _without_assignments(script, drop)
     root = _parse(script)
-    job = _find_job(root)
+    job = find_job(root)
     if job is None or root.first_error():
         return JobScript(command=script.strip() if job else "", dropped=dropped)
     before, command, after = _around(root, job)
@@ -121,10 +121,10 @@ def _name(assignment: Node) -> str:
 
 def _is_plain(node: Node) -> bool:
     """Whether a shell would only take its quotes off."""
-    return not any(
-        each.kind in (*_EXPANSIONS, "array") or (each.kind == "word" and re.search(r"[~*?{]", each.text.chars))
-        for each in _below(node)
-    )
+    outside_quotes = re.sub(r"""'[^']*'|"[^"]*["]""", "", node.text.chars)
+    if re.search(r"[~*?]|\{\S*(,|\.\.)", outside_quotes):
+        return False
+    return not any(each.kind in (*_EXPANSIONS, "array") for each in _below(node))
 
 
 def _unquoted(node: Node) -> list[str]:
@@ -156,14 +156,17 @@ def _without_assignments(script: str, drop: Callable[[str], bool]) -> tuple[str,
     return script, tuple(dict.fromkeys(names))
 
 
-def _find_job(root: Node) -> Node | None:
+def find_job(root: Node) -> Node | None:
     """The last of the commands that look most like training."""
 
     def likeness(command: Node) -> tuple[bool, bool]:
         words = [part.text.chars for part in command.parts if part.kind != "variable_assignment"]
-        programs = [word for word in words if "=" not in word and not word.startswith("-")][:3]
-        runs_code = any(is_python(word.rpartition("/")[2]) or word.endswith(".sh") for word in programs)
-        return runs_code, any("train" in word.lower() for word in programs)
+        names = [word for word in words if "=" not in word and not word.startswith("-")][:4]
+        for at, name in enumerate(names):
+            if is_python(name.rpartition("/")[2]) or name.endswith(".sh") or name.startswith("./"):
+                is_interpreter = re.search(r"python[\d.]*$", name)
+                return True, "train" in " ".join(names[at : at + (2 if is_interpreter else 1)]).lower()
+        return False, False
 
     def may_be_job(command: Node) -> bool:
         name = _program(command)

@@ -9,10 +9,12 @@ from pathlib import Path
 from mxtune.errors import InputError
 from mxtune.flags.table import VARIABLE
 from mxtune.scripts.follow import follow
+from mxtune.scripts.job_script import find_job
 from mxtune.scripts.kinds import read_embedded
 from mxtune.scripts.reading import Files, Reading
 from mxtune.scripts.shell.launchers import is_python
 from mxtune.scripts.shell.script import read_shell
+from mxtune.scripts.shell.syntax import parse
 from mxtune.scripts.sources import read_script
 from mxtune.scripts.text import Text, TooMuchWork
 
@@ -68,13 +70,23 @@ def _check_shell(found: Overwrites, path: Path, script: str, folders: list[Path]
         found.replaced += places[-1:] or [reading.files.where(flags.at() or jobs[-1].origin)]
     folders = [*folders, *(folders[0] / name for name in re.findall(r"\bcd +([\w./-]+)", script))]
     found.unread += _sourced_but_absent(reading, flags)
-    return [file for argv in reading.programs for file in _program_file(found, argv, folders)]
+    return [file for argv in _job_programs(reading) for file in _program_file(found, argv, folders)]
+
+
+def _job_programs(reading: Reading) -> list[list[Text]]:
+    """A script that only prepares the job cannot change the job's variables."""
+    job = find_job(parse(reading.files.main))
+    span = job.text.origins if job else ()
+    own = [argv for argv in reading.programs if any(word.at(len(word)) in span for word in argv)]
+    return own or reading.programs
 
 
 def _sourced_but_absent(reading: Reading, flags: Text) -> list[str]:
     """The reader leaves a hole in the flags, at the name of such a file."""
     holes = set(flags.holes())
-    return [name.chars for name in reading.files.find(r"(?:\bsource|(?<!\S)\.) +(\S+)") if holes & set(name.origins)]
+    return [
+        name.chars for name in reading.files.find(r"(?:\bsource|(?<!\S)\.) +([^\s;&|)]+)") if holes & set(name.origins)
+    ]
 
 
 def _program_file(found: Overwrites, argv: Sequence[Text], folders: Sequence[Path]) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Warns, before a chip is held, where the user's job would undo the flags that each launch gives it."""
 
+from mxtune.engines.command.frameworks import FRAMEWORKS, framework_of
 from mxtune.engines.command.settings import CommandSettings
 from mxtune.findings import Finding
 from mxtune.flags.table import VARIABLE
@@ -47,6 +48,10 @@ def _command_notes(sweep: SweepFile, settings: CommandSettings) -> list[Finding]
         f'move its flags to [baseline], and take this out or write {VARIABLE}="... ${VARIABLE}"'
     )
     notes = [note("flags-overwritten", place, replaces) for place in dict.fromkeys(found.replaced)]
+    trainer = settings.framework or framework_of(settings.run)
+    if trainer and FRAMEWORKS[trainer].options_variable:
+        message = f'{trainer} replaces {VARIABLE} with its own flags; set framework = "{trainer}" under [command]'
+        return [] if settings.framework else [note("flags-overwritten", _COMMAND, message)]
     for name in entries(sweep.problem()):
         if name in found.appended:
             message = f"the job adds --{name} after the sweep's flags, and the last one wins; move it to [baseline]"

@@ -1,8 +1,8 @@
 """The ``[env]``, ``[cluster] setup`` and ``[command]`` that take the place of a job's own script."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from mxtune.engines.command.frameworks import framework_of
 from mxtune.engines.libtpu_env import libtpu_env
@@ -20,7 +20,9 @@ _HOSTS_HAVE = re.compile(
     r"(TPU|MEGASCALE|JAX|MXTUNE|BASH)_\w+|\w*PATH|JOB_COMPLETION_INDEX|HOME|HOSTNAME|PWD|USER|RANDOM"
 )
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\$([A-Z_][A-Z0-9_]+)\b")
-_RUN_NAME = re.compile(r"""(?<![^\s'"])run_name=(?:'[^']*'|"[^"]*"|\$\([^)]*\)|[^\s'";&|)])*""")
+_RUN_NAME = re.compile(
+    r"""(?<!\S)(?:run_name=(?:'[^']*'|"[^"]*"|\$\([^)]*\)|[^\s'";&|)])*|'run_name=[^']*'|"run_name=[^"]*")"""
+)
 _SHORTEST_SECRET = 8  # a shorter value would turn up in other words by chance
 
 
@@ -62,7 +64,7 @@ def draft_job(job: KnownJob, secrets: Secrets, own_job: bool) -> JobDraft:
     _sort_variables(draft, {**given, **script.variables}, secrets)
     if own_job and script.command:
         draft.framework = framework_of(script.command)
-        draft.run = [secrets.masked(word) for word in mask_words(_renamed(script.argv()))]
+        draft.run = [secrets.masked(word) for word in mask_words(_renamed(script).argv())]
     draft.remarks += _replacement_remarks(draft, script, own_job)
     draft.remarks += _blank_remarks(draft, job)
     return draft
@@ -84,9 +86,9 @@ def _sort_variables(draft: JobDraft, variables: Mapping[str, str], secrets: Secr
             draft.env[name] = secrets.masked(value)
 
 
-def _renamed(argv: Sequence[str]) -> list[str]:
+def _renamed(script: JobScript) -> JobScript:
     """MaxText resumes the checkpoints of a run with the same name, and writes over them."""
-    return [_RUN_NAME.sub("run_name=mxtune-{launch}", word) for word in argv]
+    return replace(script, command=_RUN_NAME.sub("run_name=mxtune-{launch}", script.command))
 
 
 def _brief(statements: Iterable[str]) -> str:
