@@ -15,7 +15,7 @@ from mxtune.launchers.tpus import (
 _SIZED = re.compile(r"(?P<generation>.+)-(?P<size>[0-9]{1,6}|[0-9]+(x[0-9]+)+)")
 _MACHINE = re.compile(r"(?P<family>.+)-(?P<chips>[1248])t")
 _CUBE = 64
-_MOST_CUBES = 144
+_MOST_CUBES = 96  # beyond it, xpk has no one rule for which shape a size means
 _V4_CUBES = (1, 2, 4, 8, 12, 16, 32)  # xpk lays out other sizes of v4 in one row
 
 
@@ -123,5 +123,6 @@ def _usual_topology(accelerator: Accelerator, chips: int) -> str | None:
 
 def _no_such_size(name: str, accelerator: Accelerator, per_chip: int) -> ValueError:
     sizes = ", ".join(str(per_chip * count_chips(topology)) for topology in accelerator.topologies)
-    more = f", or a multiple of {per_chip * _CUBE}" if accelerator.cubes else ""
-    return ValueError(f"there is no {name.strip()}; after {accelerator.prefix}- write {sizes}{more}")
+    if accelerator.cubes:
+        sizes += f", a multiple of {per_chip * _CUBE} up to {per_chip * _CUBE * _MOST_CUBES}"
+    return ValueError(f"{name.strip()} is no known size; after {accelerator.prefix}- write {sizes}, or a topology")

@@ -13,6 +13,7 @@ from mxtune.launchers.settings import SlurmSettings
 from mxtune.launchers.slurm import SlurmLauncher
 from tests.launchers import cluster_checks as checks
 from tests.launchers.slurm_rig import NODES, slurm, slurm_cluster
+from tests.launchers.test_setup import check_setup
 from tests.launchers.tools import STUBBORN, alive, meanwhile, outputs, printed_pids, shell_job, wait_for
 
 pytestmark = pytest.mark.isolated
@@ -155,6 +156,15 @@ def test_the_dry_run_is_a_command_that_slurm_takes(make):
 
 def test_a_whole_sweep_with_jax(tmp_path):
     checks.check_jax_sweep(tmp_path, "slurm")
+
+
+def test_a_whole_sweep_on_the_open_runtime(tmp_path):
+    checks.check_emulated_sweep(tmp_path, "slurm")
+
+
+def test_setup_runs_on_each_node(make, tmp_path):
+    launcher = make()
+    check_setup(launcher, launcher.hold(), tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from mxtune.engines.failures import classify
 from mxtune.errors import SweepError
 from mxtune.jobs import PYTHON, Job, Process
 from mxtune.launchers.base import Reservation
@@ -116,6 +117,14 @@ def test_a_stale_slice_count_starts_nothing(rig, connect, tmp_path):
     assert "MEGASCALE_NUM_SLICES=3" in stale.detail
     assert other.output.read_text() == ""
     assert launcher.run(replace(job, coordinated=False)).ok
+
+
+def test_stale_slice_ids_start_nothing(rig, connect, tmp_path):
+    rig.add(MEGASCALE_SLICE_ID=1), rig.add(MEGASCALE_SLICE_ID=2)
+    launcher = connect()
+    result = launcher.run(shell_job(launcher.hold(), tmp_path / "job", "echo ran"))
+    assert "slice ids 1, 2, and the sweep needs 0, 1" in classify(result).message
+    assert not any(host.output.is_file() and host.output.read_text() for host in result.hosts)
 
 
 def test_named_addresses_and_ports_are_used(pair, connect, tmp_path):

@@ -68,6 +68,7 @@ def test_a_table_that_does_not_fit_the_cluster_is_refused(table, words):
         ({"hosts": [""]}, "is not one name"),
         ({"tpus": ["--help"]}, "not a TPU's name"),
         ({"options": "-i 'key"}, "unclosed quote"),
+        ({"tpus": ["a"], "gcloud_options": "--worker=all"}, "its own command on each worker"),
         ({"options": ["-n"]}, "cut off ssh's input"),
         ({"options": ["a\0"]}, "NUL"),
     ],
@@ -75,6 +76,14 @@ def test_a_table_that_does_not_fit_the_cluster_is_refused(table, words):
 def test_a_wrong_table_names_the_fix(table, words):
     with pytest.raises(ValueError, match=words):
         SshSettings(**table)
+
+
+def test_gclouds_quota_is_waited_out_and_a_wrong_name_is_not():
+    launcher = make(tpus=["a", "b"])
+    over = "ERROR: (gcloud.compute.tpus.tpu-vm.ssh) RESOURCE_EXHAUSTED: Quota exceeded for quota metric 'Requests'"
+    assert launcher.worth_retrying(over)
+    assert "needs no gcloud" in launcher.advice(over)
+    assert not launcher.worth_retrying("ERROR: (gcloud.compute.tpus.tpu-vm.ssh) NOT_FOUND: Resource was not found")
 
 
 def test_a_missing_client_is_named(monkeypatch, tmp_path):

@@ -26,7 +26,7 @@ from mxtune.launchers.jobset.manifest import (
     to_yaml,
     unset_variables,
 )
-from mxtune.launchers.jobset.template import read_template
+from mxtune.launchers.jobset.template import PodTemplate, read_template
 from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
@@ -224,11 +224,23 @@ def _leave(visit: subprocess.Popen[bytes]) -> None:
         visit.wait()
 
 
-def _job_processes(settings: JobSetSettings, folder: Path) -> int:
+def _template_if_readable(settings: JobSetSettings, folder: Path) -> PodTemplate:
+    """The launcher reports a bad one, and a stored run must open without it."""
     try:
-        return count_processes(read_template(settings.pod_template, folder), settings)
-    except InputError:  # the launcher reports that, and a stored run opens without its template
-        return settings.job_processes or 1
+        return read_template(settings.pod_template, folder)
+    except InputError:
+        return read_template(None, folder)
+
+
+def _hosts_per_slice(settings: JobSetSettings, folder: Path) -> int:
+    """Where a slice comes in two shapes, the chips that the template asks for say which."""
+    counts = settings.host_counts()
+    asked = _template_if_readable(settings, folder).chips_per_host if len(counts) > 1 else None
+    return next((count for count in counts if settings.chips_per_host(count) == asked), counts[0])
+
+
+def _job_processes(settings: JobSetSettings, folder: Path) -> int:
+    return count_processes(_template_if_readable(settings, folder), settings)
 
 
 JOBSET = LauncherKind(
@@ -237,6 +249,7 @@ JOBSET = LauncherKind(
     table=JobSetSettings,
     needs_table=True,
     holds_tpus=lambda settings: True,
+    hosts_per_slice=_hosts_per_slice,
     job_processes=_job_processes,
     nic_advice=(
         "give the pods that NIC: with host_network = true in [jobset], or by a claim in the pod template"

@@ -14,8 +14,9 @@ from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.documents import Object, unfilled
 from mxtune.launchers.jobset.identity import NODE_POOL
 from mxtune.launchers.jobset.pod import HostPod, build_pod
-from mxtune.launchers.jobset.template import QUEUE, PodTemplate, read_template, template_error
+from mxtune.launchers.jobset.template import QUEUE, TPU, PodTemplate, read_template, template_error
 from mxtune.launchers.settings import JobSetSettings
+from mxtune.launchers.tpus import CHIPS_PER_HOST
 from mxtune.masking import MASK, holds_secret, mask_words
 
 OWNER_LABEL = "mxtune/owner"
@@ -114,6 +115,8 @@ def _cautions(manifest: Object, template: PodTemplate, settings: JobSetSettings)
             f"your job runs {processes} processes on each host, and the sweep runs one with all of its chips; "
             f"premap's budget counts each of them, but check the winning flags in the job itself"
         )
+    if main["resources"]["limits"][TPU] > CHIPS_PER_HOST and template.chips_per_host is None:
+        yield "if your 2x4 slices are two hosts of four chips, as xpk makes them, set hosts_per_slice = 2 in [cluster]"
     if template.dynamic and not settings.queue:
         yield "Kueue carves dynamic slices; set `queue` in [jobset], unless the namespace has a default queue"
     elif template.queue and not settings.queue:

@@ -20,7 +20,7 @@ from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe
 from mxtune.launchers.settings import RaySettings
-from mxtune.launchers.tpus import find_accelerator
+from mxtune.launchers.tpus import CHIPS_PER_HOST, find_accelerator
 
 _ACCESS = "check `address` in [ray], and that this machine has the cluster's versions of Ray and Python"
 
@@ -41,9 +41,10 @@ class RayLauncher(ChannelLauncher):
         ((kind, arguments),) = self._request.items()
         function = "ray.util.tpu.SlicePlacementGroup" if kind == "slices" else "ray.util.placement_group"
         listed = ", ".join(f"{name}={json.dumps(value)}" for name, value in arguments.items())
-        return (
-            f"# In a detached actor named {self._name}, on the Ray cluster at {self._address}:\n{function}({listed})\n"
-        )
+        lines = [f"# In a detached actor named {self._name}, on the Ray cluster at {self._address}:"]
+        if tpu_slice := self._settings.tpu_slice(self.reservation.hosts_per_slice):
+            lines.insert(0, f"# {self.reservation.slices} slices of {tpu_slice}")
+        return "\n".join([*lines, f"{function}({listed})\n"])
 
     def acquire(self) -> Sequence[Target]:
         queue = Queue(self.reservation, f"Ray placement group {self._name}")
@@ -58,8 +59,7 @@ class RayLauncher(ChannelLauncher):
             elif seen["places"]:
                 return [self._target(bundle, *place) for bundle, place in enumerate(seen["places"])]
             else:
-                free = (f"{seen['free'].get(name, 0):g} {name}" for name in self._resource_names())
-                queue.wait(f"the cluster has {', '.join(free)} free")
+                queue.wait(self._why_waiting(seen["free"]))
 
     def open(self, target: Target) -> Pipe:
         (stdin, writer), (reader, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
@@ -103,8 +103,13 @@ class RayLauncher(ChannelLauncher):
             return "it lost a node"
         return "[ray] has changed" if seen["request"] != self._request else ""
 
-    def _resource_names(self) -> list[str]:
-        return list(dict.fromkeys(["CPU", *(["TPU"] if self._settings.accelerator else []), *self._settings.resources]))
+    def _why_waiting(self, free: dict[str, float]) -> str:
+        names = dict.fromkeys(["CPU", *(["TPU"] if self._settings.accelerator else []), *self._settings.resources])
+        amounts = ", ".join(f"{free.get(name, 0):g} {name}" for name in names)
+        why = f"the cluster has {amounts} free"
+        if self._settings.chips_per_host(self.reservation.hosts_per_slice) > CHIPS_PER_HOST:
+            why += " (if a slice is two hosts of four chips, set hosts_per_slice = 2 in [cluster])"
+        return why
 
     def _target(self, bundle: int, node: str, address: str) -> Target:
         slice_id, worker_id = divmod(bundle, self.reservation.hosts_per_slice)
@@ -214,6 +219,7 @@ RAY = LauncherKind(
     table=RaySettings,
     holds_tpus=_asks_for_tpus,
     why_no_tpus=_why_no_tpus,
+    hosts_per_slice=lambda settings, folder: next(iter(settings.host_counts()), None),
     nic_advice=(
         "attach that network to the host; on GKE, give Ray's worker pods hostNetwork: true, or a claim of the NIC"
         " (resourceClaims, or the networking.gke.io/interfaces annotation), but not both"

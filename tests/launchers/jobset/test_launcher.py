@@ -17,6 +17,7 @@ from tests.launchers import cluster_checks as checks
 from tests.launchers.jobset.rig import USER, jobset_path, kube_cluster, write_kubeconfig
 from tests.launchers.jobset.samples import DYNAMIC, TWO_CONTAINERS, live_pod
 from tests.launchers.jobset.test_manifest import TEMPLATE
+from tests.launchers.test_setup import check_setup
 from tests.launchers.tools import meanwhile, wait_for
 from tests.support import ROOT, run_mxtune
 
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.isolated
 
 LAUNCHER, make = JobSetLauncher, checks.make
 TABLE = {"image": "registry.example/train:latest", "accelerator": "tpu-v6e-slice", "topology": "2x2"}
+TABLE_TEXT = "\n".join(f'{key} = "{value}"' for key, value in TABLE.items())
 
 
 def settings(**table):
@@ -70,6 +72,7 @@ def test_the_server_accepts_keeps_and_deletes_the_jobset(cluster, make, tmp_path
     seen = checks.check_launch(launcher, hosts, tmp_path / "job")
     assert [own["JOB_COMPLETION_INDEX"] for own in seen] == ["0", "1", "0", "1"]
     assert (seen[0]["HF_TOKEN"], seen[0]["RELEASE"]) == ("hunter2", "1.10")
+    check_setup(launcher, hosts, tmp_path)
     assert launcher.hold() == hosts
     assert uids(cluster) == [jobset["metadata"]["uid"]]
 
@@ -229,6 +232,9 @@ def test_a_priority_class_that_does_not_exist_stops_the_wait(make):
         make({"priority_class": "hihg"}, name="typo").hold()
 
 
+def test_a_whole_sweep_on_the_open_runtime(tmp_path):
+    checks.check_emulated_sweep(tmp_path, "jobset", TABLE_TEXT)
+
+
 def test_a_killed_driver(cluster, tmp_path):
-    table = "\n".join(f'{key} = "{value}"' for key, value in TABLE.items())
-    checks.check_stopped_driver(tmp_path, "jobset", table, lambda: uids(cluster))
+    checks.check_stopped_driver(tmp_path, "jobset", TABLE_TEXT, lambda: uids(cluster))

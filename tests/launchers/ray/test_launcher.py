@@ -12,6 +12,7 @@ from mxtune.launchers.ray.launcher import RayLauncher
 from mxtune.launchers.settings import RaySettings
 from tests.launchers import cluster_checks as checks
 from tests.launchers.ray.rig import placement_groups, ray_cluster, variables_of_a_task
+from tests.launchers.test_setup import check_setup
 from tests.launchers.tools import STUBBORN, alive, meanwhile, printed_pids, shell_job, wait_for
 
 pytestmark = pytest.mark.isolated
@@ -39,7 +40,9 @@ def test_whole_slices_serve_every_launch_in_their_own_order(make, tmp_path, capf
     first, second = (checks.check_launch(launcher, hosts, tmp_path / name) for name in "ab")
     assert [own["TPU_WORKER_ID"] for own in first] == ["0", "1", "0", "1"]
     assert "".join(own["TPU_NAME"] for own in first) in ("aabb", "bbaa")
+    assert {own["MEGASCALE_PORT"] for own in first} == {"8081"}
     assert len({own["pid"] for own in first + second}) == 8
+    check_setup(launcher, hosts, tmp_path)
     launcher.release()
     assert capfd.readouterr() == ("", "")
 
@@ -76,6 +79,10 @@ def test_emitted_flags_reach_a_task_unchanged(cli):
 
 def test_a_whole_sweep_with_jax(tmp_path):
     checks.check_jax_sweep(tmp_path, "ray")
+
+
+def test_a_whole_sweep_on_the_open_runtime(tmp_path):
+    checks.check_emulated_sweep(tmp_path, "ray")
 
 
 def test_a_killed_driver(tmp_path):
