@@ -5,11 +5,13 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
+from subprocess import DEVNULL, PIPE
 
 from mxtune.errors import InputError
 from mxtune.profiles.cache import ReadCache
@@ -21,10 +23,11 @@ from mxtune.profiles.summary import summarise
 from mxtune.profiles.text import GZIP_MARK
 from mxtune.units import MiB
 
-_MOST_READERS = 8
 _FETCHED_AHEAD = 4
-_WORTH_A_PROCESS = 128 * MiB  # reading this much XSpace takes longer than starting Python
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from mxtune.profiles.read import serve; serve(sys.argv[1])"
+_WORTH_PROCESSES = 128 * MiB  # reading this much XSpace takes longer than starting Python
+_FILE_WEIGHT = 2 * MiB  # and any file takes as long as this much
+_READER_MEMORY = 100 * MiB  # and half its file's size
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from mxtune.profiles.read import serve; serve()"
 
 
 @contextmanager
@@ -45,53 +48,103 @@ def _read_here(path: str) -> HostProfile:
         return HostProfile(error="there is not enough memory to read it; profile fewer steps")
 
 
-def serve(path: str) -> None:
-    """The child's side of `_read_apart`."""
-    pickle.dump(_read_here(path), sys.stdout.buffer)
+def serve() -> None:
+    """The child's side of `_Child`: a profile for each path, until its input ends."""
+    with suppress(EOFError):
+        while True:
+            pickle.dump(_read_here(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.flush()
 
 
-def _read_apart(path: str) -> HostProfile:
-    """A plain child, unlike multiprocessing, neither forks our threads nor runs the caller's script again."""
-    done = subprocess.run([sys.executable, "-c", _CHILD, path, *sys.path], capture_output=True, check=False)
-    if done.returncode:
-        return HostProfile(error=f"its reader ended with status {done.returncode}; read it alone")
-    profile: HostProfile = pickle.loads(done.stdout)
-    return profile
+class _Child:
+    """A process that reads one file after another, and starts when first needed.
+
+    Unlike multiprocessing, a plain child neither forks our threads nor runs the caller's script again.
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def read(self, path: str) -> HostProfile:
+        command = [sys.executable, "-c", _CHILD, *sys.path]
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # or each child starts a thread for every core
+        process = self._process or subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
+        self._process = process
+        assert process.stdin
+        assert process.stdout
+        try:
+            process.stdin.write(pickle.dumps(path))
+            process.stdin.flush()
+            profile: HostProfile = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            return HostProfile(error=f"its reader ended with status {process.returncode}; read it alone")
+        return profile
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.communicate()
 
 
-def _is_slow(path: str) -> bool:
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def _weight(path: str) -> int:
     """JSON takes many times longer to read than an XSpace of its size, and gzip hides many times the size."""
+    if is_remote(path):
+        return _WORTH_PROCESSES // 4  # a guess, to spare a request for each
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
+        return 0
     with open(path, "rb") as file:
         head = file.read(2)
-    weight = 100 if head == GZIP_MARK else 1 if head.startswith(b"\n") else 10
-    return os.path.getsize(path) * weight >= _WORTH_A_PROCESS
+    return _FILE_WEIGHT + _size(path) * (100 if head == GZIP_MARK else 1 if head.startswith(b"\n") else 10)
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _reader_count(paths: Sequence[str]) -> int:
+    """One for each core, as far as there is work for them and half the machine's memory holds them."""
+    if not all(is_remote(path) or os.path.isfile(path) or not os.path.exists(path) for path in paths):
+        return 1  # a pipe is open in this process alone
+    worthwhile = 1 + sum(map(_weight, paths)) // _WORTH_PROCESSES
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    fitting = memory // 2 // (_READER_MEMORY + max(map(_size, paths)) // 2)
+    return max(min(len(paths), _cores(), worthwhile, fitting), 1)
+
+
 class _Readers:
-    """Threads fetch hosts ahead of a few readers. Slow files get a process each, and the rest take turns here."""
+    """Threads fetch hosts ahead of the readers, which are this process alone, or else `count` children."""
 
     def __init__(self, cache: ReadCache, count: int) -> None:
         self.stop = threading.Event()
         self._cache = cache
-        self._count = count
-        self._turns = threading.Semaphore(count)
-        self._here = threading.Lock()
+        self._children = [_Child() for _ in range(count)] if count > 1 else []
+        self._free: SimpleQueue[Callable[[str], HostProfile]] = SimpleQueue()
+        for child in self._children:
+            self._free.put(child.read)
+        if not self._children:
+            self._free.put(_read_here)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+    def _in_turn(self, path: str) -> HostProfile:
+        read = self._free.get()
+        try:
+            return HostProfile(error="reading was interrupted") if self.stop.is_set() else read(path)
+        finally:
+            self._free.put(read)
 
     def _read_file(self, path: str) -> HostProfile:
         try:
-            with local_copy(path, self._cache, self.stop) as local, self._turns:
-                if self.stop.is_set():
-                    raise Unreadable("reading was interrupted")
-                if self._count > 1 and _is_slow(local):
-                    return _read_apart(local)
-                with self._here:
-                    return _read_here(local)
+            with local_copy(path, self._cache, self.stop) as local:
+                return self._in_turn(local)
         except Unreadable as error:
             return HostProfile(error=str(error))
 
@@ -114,7 +167,7 @@ def read_profiles(
     A host that cannot be read has its `error` set; if none can, that is an `InputError`.
     """
     sources = locate(paths, hosts)
-    count = min(len(sources), _cores(), _MOST_READERS)
+    count = _reader_count([source.files[0] for source in sources])
     readers = _Readers(cache or ReadCache(), count)
     if len(sources) == 1:
         profiles = [readers.read(sources[0])]
@@ -126,6 +179,7 @@ def read_profiles(
             finally:
                 readers.stop.set()
                 pool.shutdown(cancel_futures=True)
+                readers.close()
     if all(profile.error for profile in profiles):
         others = f" (nor {len(profiles) - 1} more)" if len(profiles) > 1 else ""
         raise InputError(f"cannot read {profiles[0].path}{others}: {profiles[0].error}")

@@ -1,6 +1,7 @@
 """Which files are read, for which hosts."""
 
 import pickle
+import subprocess
 
 import pytest
 
@@ -110,20 +111,41 @@ def test_a_missing_path_and_a_folder_without_profiles_are_refused(tmp_path):
         found(tmp_path)
 
 
-def test_large_files_are_read_in_processes_and_small_ones_are_not(tmp_path, monkeypatch):
-    write(tmp_path, "a.xplane.pb", "b.xplane.pb")
-    (tmp_path / "c.xplane.pb").write_bytes(b"\n\xff\x01")
-    apart, read_apart = [], read._read_apart
-    monkeypatch.setattr(read, "_read_apart", lambda path: apart.append(path) or read_apart(path))
-    monkeypatch.setattr(read, "_cores", lambda: 2)
+@pytest.fixture
+def children(monkeypatch):
+    """The readers' processes, on a machine of three cores."""
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    monkeypatch.setattr(read, "_cores", lambda: 3)
+    return started
+
+
+def test_many_hosts_get_a_process_for_each_core_and_a_few_get_none(tmp_path, monkeypatch, children):
+    write(tmp_path, *(f"{host}.xplane.pb" for host in "abcdefg"))
+    (tmp_path / "bad.xplane.pb").write_bytes(b"\n\xff\x01")
     here = read_profiles([tmp_path])
-    assert not apart
-    monkeypatch.setattr(read, "_WORTH_A_PROCESS", 1)
+    assert not children
+    monkeypatch.setattr(read, "_WORTH_PROCESSES", 1)
     there = read_profiles([tmp_path])
-    assert len(apart) == 3
+    assert [child.poll() is not None for child in children] == [True] * 3
     assert [(each.name, each.collectives, each.error) for each in there] == [
         (each.name, each.collectives, each.error) for each in here
     ]
+
+
+def test_hundreds_of_small_files_are_worth_every_core(tmp_path, monkeypatch):
+    monkeypatch.setattr(read, "_cores", lambda: 12)
+    paths = [str(write(tmp_path, "a.xplane.pb")[0])]
+    assert (read._reader_count(paths * 800), read._reader_count(paths * 8)) == (12, 1)
+
+
+def test_a_reader_that_dies_loses_one_host_only(tmp_path, monkeypatch, children):
+    write(tmp_path, *(f"{host}.xplane.pb" for host in ("a", "b", "crash", "d", "e", "f")))
+    dying = "from mxtune.profiles import read; real = read._read_here"
+    dying += "; read._read_here = lambda path: sys.exit(9) if 'crash.' in path else real(path)"
+    monkeypatch.setattr(read, "_CHILD", read._CHILD.replace("serve()", f"{dying}; serve()"))
+    monkeypatch.setattr(read, "_WORTH_PROCESSES", 1)
+    assert [each.name for each in read_profiles([tmp_path]) if each.error] == ["crash"]
 
 
 def test_what_is_kept_of_a_host_does_not_follow_its_size(tmp_path):

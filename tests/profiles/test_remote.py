@@ -148,3 +148,16 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(bucket, folder):
     folder.touch()
     with pytest.raises(InputError, match="MXTUNE_CACHE_DIR"):
         read_profiles([bucket])
+
+
+def test_a_bucket_is_listed_afresh_and_its_empty_objects_are_not_peeked_at(bucket, monkeypatch):
+    system, real, fresh = fsspec.filesystem("memory"), MemoryFileSystem.cat_file, []
+
+    def cat_file(self, path, *span):
+        assert self.size(path), "a bucket answers a range of an empty object with 416"
+        return real(self, path, *span)
+
+    system.pipe({f"{bucket}/other/_SUCCESS": b"", f"{bucket}/other/capture": DATA})
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", cat_file)
+    monkeypatch.setattr(MemoryFileSystem, "invalidate_cache", lambda self, path=None: fresh.append(path))
+    assert ([each.name for each in read_profiles([f"{bucket}/other"])], bool(fresh)) == (["capture"], True)

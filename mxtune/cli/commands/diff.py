@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, show, show_json
+from mxtune.cli.common import Json, show, show_diagnosis
 from mxtune.cli.pages import check_page_name, write_page
 
 
@@ -20,16 +20,17 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say what changed between two profiles, or two benches."""
-    from mxtune.changes import diff_paths
-    from mxtune.report import trace_diff
+    from mxtune.changes import are_benches, diff_paths
+    from mxtune.report import bench_diff, trace_diff
 
     check_page_name(output)
     diagnosis = diff_paths(before, after)
+    benches = are_benches(before, after)
     if output:
-        write_page(output, trace_diff.render(diagnosis))
-    if as_json:
-        show_json(diagnosis.to_json())
-    else:
-        show(trace_diff.lines(diagnosis))
+        write_page(output, bench_diff.render(diagnosis) if benches else trace_diff.render(diagnosis))
+    if benches or as_json:
+        show_diagnosis(diagnosis, as_json, bench_diff.lines(diagnosis) if benches else ())
+        return
+    show(trace_diff.lines(diagnosis))
     if diagnosis.status == "problems":
         raise typer.Exit(1)
