@@ -52,12 +52,25 @@ def gather(run: Run, folder: Path, flags: FlagSet) -> Evidence:
             findings += trace_rules.diagnose_profiles(profiles, flags=flags, budget=budget, libtpu=libtpu).findings
             premap.append(trace_rules.premap_evidence(profiles, flags))
             pieces = observed_pieces(profiles, run.sweep.cases, run.sweep.cluster.slices)
+    findings = [each for each in findings if each.severity == "problem" or each.flags or each.rule in _NOTES]
+    if run.sweep.engine.own_job and log_rules.lacks_megascale(logs):  # the worker checks this for itself
+        findings.append(_never_started(logs, run.sweep.cluster.slices))
     return Evidence(
         echoed=tuple(log.name for log in logs if log.flags is not None),
         overwritten=find_overwrite(logs, flags),
         premap=_worst(premap),
         pieces=pieces,
-        findings=tuple(each for each in findings if each.severity == "problem" or each.flags or each.rule in _NOTES),
+        findings=tuple(findings),
+    )
+
+
+def _never_started(logs: Sequence[HostLog], slices: int) -> Finding:
+    return Finding(
+        rule="not-multislice",
+        severity="note",
+        where=name_some(log.name for log in logs if log.starts),
+        message=f"MegaScale never started, though libtpu did, so the job did not run as {slices} slices and its DCN"
+        " flags did not act; check that it gets MEGASCALE_NUM_SLICES and MEGASCALE_COORDINATOR_ADDRESS",
     )
 
 
@@ -85,7 +98,8 @@ def find_overwrite(logs: Iterable[HostLog], flags: FlagSet) -> Failure | None:
                     kind="overwritten",
                     host=log.name,
                     message=f"the job overwrites LIBTPU_INIT_ARGS: --{name}={flags.text(name)} was sent, but libtpu on"
-                    f' {log.name} {got}; have the job put "$LIBTPU_INIT_ARGS" after its own flags',
+                    f' {log.name} {got}; have the job put "$LIBTPU_INIT_ARGS" after its own flags, or for AXLearn set'
+                    ' framework = "axlearn" under [command], which sends them in XLA_OPTIONS_OVERRIDE',
                 )
     return None
 

@@ -31,6 +31,8 @@ class HeldHosts:
         self._cluster: Cluster | None = None
         self._host_set = 0
         self._sent: dict[str, dict[str, int]] = {}
+        self._rest = 0.0  # seconds to wait before each launch
+        self._cured = 0  # launches that ran after a wait
 
     def hold(self) -> Cluster:
         """Get the hosts, and check them if they are not the ones just used."""
@@ -38,7 +40,7 @@ class HeldHosts:
         local = sweep.launcher.local or not sweep.engine.needs_hosts
         before, cluster = self._cluster, Cluster(hosts=self._launcher.hold(), run=self._run, local=local)
         if before is None or before.hosts != cluster.hosts:
-            preflight.check_hosts(self._store, self._engine, cluster)
+            preflight.check_hosts(self._store, self._engine, cluster, ready=before.hosts if before else ())
             self._host_set = self._number_hosts(cluster)
         self._cluster = cluster
         return cluster
@@ -48,17 +50,60 @@ class HeldHosts:
 
         An arm that has variables or an interpreter of its own brings its own `engine`.
         """
-        cluster = self._cluster or self.hold()
-        attempt = 0
-        while not (launch := self._attempt(cluster, role, changes, engine or self._engine)).counted:
-            assert launch.failure
-            attempt += 1
-            if not launch.failure.blameless or attempt > REPEATS:
-                raise self._stop(launch, launch.failure)
-            if launch.failure.kind == "cluster":
-                time.sleep(_BUSY_PAUSE * attempt)
-            cluster = self.hold()
-        return launch
+        engine = engine or self._engine
+        is_baseline = not changes and role != "candidate"
+        lost, waited, repeated = 0, 0.0, False
+        while True:
+            launch = self._attempt(role, changes, engine)
+            failure = launch.failure
+            if not failure:
+                self._learn_rest(waited)
+                return self._keep(launch, counted=True)
+            if failure.blameless:
+                lost += 1
+                self._keep(launch, counted=False)
+                if lost > REPEATS:
+                    return self._ask_the_baseline(launch, failure, engine, is_baseline)
+                if failure.kind == "cluster" and not failure.unexplained:
+                    time.sleep(_BUSY_PAUSE * lost)
+                    waited += _BUSY_PAUSE * lost
+            elif failure.unexplained and not repeated and (self._has_run() or not is_baseline):
+                repeated = True
+                self._keep(launch, counted=False)
+                self._progress.say("Nothing shows whether the flags are to blame, so that launch is repeated once.")
+            elif is_baseline or failure.fatal:
+                raise self._stop(self._keep(launch, counted=False), failure)
+            else:
+                return self._keep(launch, counted=True)
+            self.hold()
+
+    def _has_run(self) -> bool:
+        """Until the job has run once, a failure is far likelier the sweep file's than chance."""
+        return any(launch.measurement for launch in self._store.run.launches)
+
+    def _learn_rest(self, wait: float) -> None:
+        """Once a wait has cured a second launch, the TPUs are slow to come free, and every launch waits first."""
+        if wait:
+            self._cured += 1
+        if self._cured > 1:
+            self._rest = max(self._rest, wait)
+
+    def _ask_the_baseline(self, lost: Launch, failure: Failure, engine: Engine, is_baseline: bool) -> Launch:
+        """Flags that stall the start pass for a bad cluster, until the baseline runs and they fail again."""
+        if is_baseline or not failure.unexplained:
+            raise self._stop(lost, failure)
+        self._progress.say("Launching the baseline, to tell whether the cluster or the flags are at fault.")
+        self.hold()
+        control = self._attempt("search" if lost.role == "search" else "baseline", FlagSet(), self._engine)
+        if self._keep(control, counted=False).failure:
+            raise self._stop(lost, failure)
+        last = self._attempt(lost.role, lost.changes, engine)
+        if last.failure and (last.failure.fatal or (last.failure.blameless and not last.failure.unexplained)):
+            raise self._stop(self._keep(last, counted=False), last.failure)
+        if last.failure and last.failure.blameless:
+            message = f"it failed {REPEATS + 2} times, though the baseline ran in between: {last.failure.message}"
+            last = dataclasses.replace(last, failure=dataclasses.replace(last.failure, kind="hung", message=message))
+        return self._keep(last, counted=True)
 
     def _number_hosts(self, cluster: Cluster) -> int:
         sets = self._store.run.manifest.host_sets
@@ -78,7 +123,9 @@ class HeldHosts:
             self._sent[host.host.name] = {nic: sent[nic] for nic in host.sent_bytes}
         return result
 
-    def _attempt(self, cluster: Cluster, role: Role, changes: FlagSet, engine: Engine) -> Launch:
+    def _attempt(self, role: Role, changes: FlagSet, engine: Engine) -> Launch:
+        cluster = self._cluster or self.hold()
+        time.sleep(self._rest)
         run = self._store.run
         number, folder = self._store.next_launch()
         flags = run.sweep.baseline_flags.merged(changes)
@@ -90,26 +137,27 @@ class HeldHosts:
         seen = evidence.gather(run, folder, flags)
         if isinstance(outcome, Measurement) and seen.overwritten:  # a failed launch's echo may be cut short
             outcome = seen.overwritten
-        launch = Launch(
+        measurement = outcome if isinstance(outcome, Measurement) else None
+        idle_nics = () if cluster.local else evidence.idle_nics(flags, self._sent)
+        return Launch(
             number=number,
             role=role,
             changes=changes,
             flags=flags,
             started=started,
             wall_seconds=wall_seconds,
+            measurement=measurement,
+            failure=outcome if isinstance(outcome, Failure) else None,
             hosts=self._host_set,
             echoed=seen.echoed,
             sent_bytes=self._sent,
             premap=seen.premap,
             pieces=seen.pieces,
-            findings=(*seen.findings, *(() if cluster.local else evidence.idle_nics(flags, self._sent))),
+            findings=(*seen.findings, *idle_nics, *(measurement.findings if measurement else ())),
         )
-        if isinstance(outcome, Failure):
-            is_baseline = not changes and role != "candidate"
-            counted = not is_baseline and not (outcome.blameless or outcome.fatal)
-            launch = dataclasses.replace(launch, failure=outcome, counted=counted)
-        else:
-            launch = dataclasses.replace(launch, measurement=outcome)
+
+    def _keep(self, launch: Launch, counted: bool) -> Launch:
+        launch = dataclasses.replace(launch, counted=counted)
         self._store.add(launch)
         self._progress.launched(self._store.run, launch)
         return launch

@@ -31,17 +31,18 @@ def sweep(cli, tmp_path):
     ids=lambda value: value if " " not in value and "(" not in value else "",
 )
 def test_flags_that_fail_never_win_and_are_not_tried_again(sweep, tmp_path, behaviour, kind):
-    done = sweep(f"if shard == {FAST_SHARD}: {behaviour}", launches=6, confirm=4, more='[timeouts]\nrun = "4s"')
+    done = sweep(f"if shard == {FAST_SHARD}: {behaviour}", launches=6, confirm=4, more='[timeouts]\nrun = "2s"')
     assert (done.returncode, done.json["launches"]["failed"]) == (0, 1)
     assert done.json["candidate"].get(SHARD) != FAST_SHARD
-    assert sum(str(FAST_SHARD) in string for string in launched(tmp_path)) == 1
-    assert [launch.failure.kind for launch in read_run(tmp_path / "run").launches if launch.failure] == [kind]
+    tries = 1 if kind == "rejected" else 2  # only a rejection shows that the flags are to blame
+    assert sum(str(FAST_SHARD) in string for string in launched(tmp_path)) == tries
+    assert [launch.failure.kind for launch in read_run(tmp_path / "run").launches if launch.failure] == [kind] * tries
 
 
 def test_a_candidate_that_fails_in_the_confirmation_ends_it(cli, tmp_path):
-    file = command_sweep(tmp_path, "if number == 6: os.abort()")
+    file = command_sweep(tmp_path, "if number in (6, 7): os.abort()")
     done = cli("compare", file, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json")
-    assert (done.json["verdict"], done.json["recommended"], len(launched(tmp_path))) == ("keep", {}, 6)
+    assert (done.json["verdict"], done.json["recommended"], len(launched(tmp_path))) == ("keep", {}, 7)
 
 
 def test_a_failing_baseline_stops_at_once_and_the_mended_file_takes_the_folder_over(sweep, tmp_path):

@@ -69,6 +69,7 @@ class CommandEngine:
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
         hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
+        watch = Watch(self._settings, self._cases)
         job = Job(
             processes=tuple(self._process(host, request, cluster.local) for host in hosts),
             folder=request.folder,
@@ -78,12 +79,12 @@ class CommandEngine:
             stop_marker=PIECE_TOO_LARGE,
             keep=(self._settings.metric, NAN_LOSS),
             coordinated=not cluster.local,
-            watch=Watch(self._settings, self._cases),
+            watch=watch,
             grace=_GRACE,
         )
         began = time.monotonic()
         result = cluster.run(job)
-        return self._read(result, time.monotonic() - began)
+        return self._read(result, watch, time.monotonic() - began)
 
     def describe(self) -> str:
         """As comments, since it follows a manifest."""
@@ -145,7 +146,7 @@ class CommandEngine:
             argv, cwd = _in_relative_folder(argv, self._setup.folder.absolute(), cwd), "."
         return Process(host=host, argv=argv, env=env, cwd=cwd)
 
-    def _read(self, result: JobResult, wall_seconds: float) -> Measurement | Failure:
+    def _read(self, result: JobResult, watch: Watch, wall_seconds: float) -> Measurement | Failure:
         hosts = {host.host.name: host for host in result.hosts}
         printed = {name: Printed(read_output(host.output), self._settings, self._cases) for name, host in hosts.items()}
         steps = max((len(figures) for host in printed.values() for figures in host.figures.values()), default=0)
@@ -154,6 +155,9 @@ class CommandEngine:
             failure = hidden_failure(result.hosts, self._libtpu, mid_run=steps > 0)
         else:
             failure = classify(result, self._libtpu, mid_run=steps > 0)
+        if watch.fatal and not failure:  # the job may have been stopped for it, so its steps cannot count
+            host, line = watch.fatal
+            failure = host_failure("crashed", f"{host.name} failed: {line}", hosts[host.name])
         if failure:
             return self._with_advice(failure, result, steps)
         try:

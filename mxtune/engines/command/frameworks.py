@@ -16,6 +16,8 @@ class Framework:
     command: str  # a pattern that finds it in a job's command
     metric: str
     skip: int
+    samples: int  # enough to judge a launch by, for a new sweep file
+    steps_per_sample: int = 1
     too_few: str  # the fix for a job that printed too few step lines
     rounding: float = 0  # of the figure that it prints, where that can be coarse
     options_variable: str | None = None  # where it takes flags as ``a=1,b=2``, if it replaces LIBTPU_INIT_ARGS
@@ -40,6 +42,7 @@ _MAXTEXT = Framework(
     command=r"(?i)\bmaxtext[./](?:[\w.]+/|\w+\.)*\w*(?:train|sft)\w*|\bmaxtext/configs/\S+\.sh",
     metric=r"(?P<ramp>\[Rampup Batch Size Phase\], )?completed step: (?P<step>\d+), seconds: (?P<value>[\d.]+)",
     skip=3,  # compilation, and then steps that are dispatched ahead of the device
+    samples=20,
     too_few="run MaxText with steps=20 or more",
 )
 _AXLEARN = Framework(
@@ -47,6 +50,8 @@ _AXLEARN = Framework(
     command=r"\baxlearn[./]\w",
     metric=r"(?:step +(?P<step>\d+)\] )?Average step time: (?P<value>[\d.]+) seconds",
     skip=1,  # the first hundred steps include compilation
+    samples=2,
+    steps_per_sample=100,
     too_few="AXLearn prints a time every 100 steps, and the first is skipped, so run 200 steps or more",
     options_variable="XLA_OPTIONS_OVERRIDE",
 )
@@ -55,6 +60,7 @@ _LEVANTER = Framework(
     command=r"\blevanter[./]main\b|\blevanter/\S+\.py",
     metric=r"Progress on:train \S+ rate: ?(?P<value>[\d.,]+) ?(?P<unit>s/it|it/s)",
     skip=1,  # the first rate includes compilation
+    samples=5,
     too_few="Levanter prints its rate once a minute, and the first is skipped, so train for 5 minutes or more",
     rounding=0.1,
 )

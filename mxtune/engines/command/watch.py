@@ -14,7 +14,7 @@ from mxtune.units import KiB
 
 _LONGEST_LINE = 64 * KiB
 _LONGEST_MATCH = 4 * KiB
-_FATAL = re.compile(FATAL_HEADER)
+_FATAL = re.compile(f"{FATAL_HEADER}(.{{0,300}})")
 
 
 @dataclass
@@ -46,11 +46,17 @@ class Watch:
         self._settings, self._cases = settings, cases
         self._streams: dict[Host, _Stream] = defaultdict(_Stream)
         self._joined = False
+        self._finished = False
+        self.fatal: tuple[Host, str] | None = None  # the first FATAL line
 
     def __call__(self, host: Host, data: bytes) -> Sign | None:
+        if self._finished:
+            return None
         stream = self._streams[host]
         text = stream.whole_lines(data)
-        if _FATAL.search(text):
+        fatal = _FATAL.search(text)
+        if fatal:
+            self.fatal = self.fatal or (host, fatal[1])
             return "failed"
         if self._joined and not self._settings.samples:
             return None
@@ -61,6 +67,7 @@ class Watch:
             stream.count(figure, self._settings.skip)
         self._joined = self._joined or bool(figures) or TRANSPORT_READY in text
         if figures and self._has_enough():
+            self._finished = True
             return "finished"
         return "joined" if self._joined else None
 
