@@ -70,7 +70,3 @@ def write_atomic(path: Path, data: bytes | str) -> None:
     finally:
         if partial.exists():
             partial.unlink()
-
-
-def sniff_encoding(data: bytes) -> tuple[bytes, str]:
-    return b"", encoding_of(data)

@@ -12,7 +12,7 @@ from mxtune.cli.common import say
 from mxtune.errors import MxtuneError
 from mxtune.version import __version__
 
-_COMMANDS = ("bench", "init", "plan", "sweep", "compare", "emit", "report", "view")
+_COMMANDS = ("bench", "diff", "init", "plan", "sweep", "compare", "emit", "report", "view")
 _SUBJECTS = ("trace", "log", "flags", "host", "storage")
 
 
