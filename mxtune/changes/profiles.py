@@ -52,19 +52,26 @@ def _read(path: str) -> _Side:
     return _Side([host for host in profiles if not host.error], diagnosis)
 
 
+def _unless_blind(side: _Side, other: _Side) -> str:
+    """A finding may be absent only because one profile shows less than the other."""
+    lacks = sorted(side.rules.intersection(COVERAGE_RULES) - other.rules - {"trace-chosen"})
+    return f", though it may be unable to show it ({', '.join(lacks)})" if lacks else ""
+
+
 def _came_and_went(before: _Side, after: _Side) -> Iterator[Finding]:
     """By rule, since hosts' names change between launches."""
     for finding in after.diagnosis.findings:
         if finding.rule not in (*before.rules, *_OF_THE_CAPTURE):
-            evidence = {**finding.evidence, "change": "new"}
-            yield replace(finding, message=f"New: {finding.message}", evidence=evidence)
+            message = f"New: the earlier profile lacks this{_unless_blind(before, after)}. {finding.message}"
+            yield replace(finding, message=message, evidence={**finding.evidence, "change": "new"})
     for finding in before.diagnosis.findings:
         if finding.rule not in (*after.rules, *_OF_THE_CAPTURE):
             yield Finding(
                 rule="finding-gone",
                 severity="note",
                 where=finding.rule,
-                message=f"The earlier profile had this {finding.severity}, at {finding.where}, and the later does not.",
+                message=f"The earlier profile had this {finding.severity}, at {finding.where}, and the later does"
+                f" not{_unless_blind(after, before)}.",
                 evidence={"rule": finding.rule, "change": "gone"},
             )
 

@@ -11,6 +11,7 @@ from mxtune.profiles.host_profile import StepSource
 from mxtune.profiles.intervals import Floats, Ints, members
 
 _Repeats = tuple[Floats, Floats]  # the starts and ends of one thing that repeats, by start
+_AHEAD = 0.75
 
 
 @dataclass(frozen=True)
@@ -108,17 +109,21 @@ def _once_a_step(phase: list[_Repeats]) -> _Repeats:
     return next(each for each in throughout if len(each[0]) <= fewest + (fewest > 2))
 
 
-def _candidates(trace: Trace, calls: Calls) -> Iterator[Steps]:
-    traffic_end = max(calls.ends.max(initial=0), trace.ends[trace.rows(Kind.SEND, Kind.RECEIVE)].max(initial=0))
-    rows = _fullest_line(trace, Kind.DEVICE_STEP)
-    yield _marked("steps", trace.starts[rows], trace.ends[rows].max(initial=0))
-
+def _host_marks(trace: Trace, traffic_end: float = 0) -> Steps:
     rows = trace.rows(Kind.HOST_STEP)
     rows = rows[np.argsort(trace.starts[rows], kind="stable")]
     numbers = trace.numbers(STEP_STAT, rows)
     rows, numbers = rows[~np.isnan(numbers)], numbers[~np.isnan(numbers)]
     firsts = rows[np.unique(numbers, return_index=True)[1]]
-    yield _marked("step_num", trace.starts[firsts], trace.ends[rows].max(initial=traffic_end))
+    return _marked("step_num", trace.starts[firsts], trace.ends[rows].max(initial=traffic_end))
+
+
+def _candidates(trace: Trace, calls: Calls) -> Iterator[Steps]:
+    traffic_end = max(calls.ends.max(initial=0), trace.ends[trace.rows(Kind.SEND, Kind.RECEIVE)].max(initial=0))
+    rows = _fullest_line(trace, Kind.DEVICE_STEP)
+    yield _marked("steps", trace.starts[rows], trace.ends[rows].max(initial=0))
+
+    yield _host_marks(trace, traffic_end)
 
     rows = _fullest_line(trace, Kind.MODULE)
     yield _repeated("modules", trace.names[rows], trace.starts[rows], trace.ends[rows], _longest_running)
@@ -130,12 +135,20 @@ def _candidates(trace: Trace, calls: Calls) -> Iterator[Steps]:
     yield _repeated("collectives", ids, trace.starts[rows], trace.ends[rows], _once_a_step)
 
 
+def _unless_ahead(trace: Trace, marked: Steps) -> Steps:
+    """A host that never waits for a result marks its steps far quicker than the device runs them."""
+    on_device = device_steps(trace, marked)
+    if on_device.count > 1 and np.median(marked.seconds) < _AHEAD * np.median(on_device.seconds):
+        return on_device
+    return marked
+
+
 def find_steps(trace: Trace, calls: Calls) -> Steps:
     """The first source that shows a steady state, or failing that one that shows a single step."""
     best = Steps()
     for steps in _candidates(trace, calls):
         if steps.count > 1:
-            return steps
+            return _unless_ahead(trace, steps) if steps.source == "step_num" else steps
         best = best if best.count or not steps.count else steps
     return best
 
@@ -172,5 +185,6 @@ def device_steps(trace: Trace, found: Steps) -> Steps:
     # A benchmark repeats each of its programs equally often. Other phases, such as an evaluation, are not the step.
     anchors = [each for each in anchors if len(each[0]) == runs]
     # With gradient accumulation a program runs several times in each marked step. One run may be left from before.
-    runs_a_step = int((runs - 1) / found.count + 0.5) if found.source == "step_num" and found.count > 1 else 1
+    marks = _host_marks(trace).count
+    runs_a_step = int((runs - 1) / marks + 0.5) if marks > 1 else 1
     return _periods("modules", anchors, max(runs_a_step, 1))

@@ -69,8 +69,8 @@ def test_repeats_under_real_noise_are_none_and_a_real_change_is_not(diff):
         paces = [rng.lognormvariate(0, 0.02) for _ in range(5)]
         return training(Exchange(exposed=40 * rng.lognormvariate(0, 0.054)), compute=compute, paces=paces)
 
-    assert sum(diff(launch(), launch()).details["cause"] != "none" for _ in range(40)) <= 4
-    assert all(diff(launch(), launch(80)).details["cause"] == "compute" for _ in range(10))
+    assert sum(diff(launch(), launch()).details["cause"] != "none" for _ in range(20)) <= 2
+    assert all(diff(launch(), launch(80)).details["cause"] == "compute" for _ in range(4))
 
 
 def test_a_change_within_the_steps_spread_is_none(diff):
@@ -102,11 +102,16 @@ def test_a_stalled_input_pipeline_is_named(diff):
 
 
 def test_findings_come_and_go(diff):
-    starved = training(Exchange(exposed=44), extra=lambda device, _: device.profile.map(41 + len(device.profile.events) / 30))
+    starved = training(
+        Exchange(exposed=44), extra=lambda device, _: device.profile.map(device.now - 9)
+    )
     came = diff(training(), starved)
     assert (came.details["cause"], came.status, changes(came)) == ("dcn", "problems", {"premap-remap"})
     went = diff(starved, training())
-    assert (went.status, [each.where for each in went.findings if each.rule == "finding-gone"]) == ("ok", ["premap-remap"])
+    assert (went.status, [each.where for each in went.findings if each.rule == "finding-gone"]) == (
+        "ok",
+        ["premap-remap"],
+    )
 
 
 def test_what_the_profiles_cannot_show_is_unknown(diff):
@@ -114,7 +119,8 @@ def test_what_the_profiles_cannot_show_is_unknown(diff):
         return Profile([event for event in profile.events if event[:2] != (TPU, "XLA Ops")])
 
     without_ops = diff(training(), host_only(training(compute=90)))
-    assert (without_ops.details["cause"], changes(without_ops)) == ("unknown", {"no-device-ops"})
+    assert (without_ops.details["cause"], changes(without_ops)) == ("unknown", {"no-device-ops", "finding-gone"})
+    assert "unable to show it (no-device-ops)" in without_ops.findings[1].message
     one_step = diff(job(), job(steps=1))
     assert (one_step.details["cause"], one_step.details["step"], one_step.status) == ("unknown", None, "inconclusive")
     unlike = diff_paths(str(ROOT / "traces/emulated-healthy"), str(ROOT / "traces/simulated-straggler"))

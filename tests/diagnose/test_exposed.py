@@ -165,7 +165,7 @@ def at_rate(gbit, op="all_reduce"):
         ([at_rate(195)], "TPU v6 Lite", "overlap", "best public figure is 198"),
         ([at_rate(90)], "TPU v6 Lite", "bench", "mxtune bench"),
         ([at_rate(90)], "TPU v5 Lite", "overlap", "90% of the nominal 100"),
-        ([at_rate(165)], "TPU7x", "bench", "then mxtune sweep"),
+        ([at_rate(82)], "TPU7x", "bench", "41% of the nominal 200"),
         ([at_rate(90)], "TPU v99", "bench", "no ceiling is known"),
         ([at_rate(340, "permute")], "TPU v99", "overlap", "fewer bytes"),
         ([Exchange(size=64 * KiB, exposed=0.3, calls=200)], "TPU v6 Lite", "combine", "200 a step"),
@@ -226,7 +226,10 @@ TWO_RUNS = {
     "one host in two folders": ({"name": "a/h"}, {"name": "b/h"}),
     "other names on the same devices": ({"name": "a/pod-x"}, {"name": "b/pod-y"}),
     "renamed files of one host": ({"name": "before", "hostname": "h"}, {"name": "after", "hostname": "h"}),
-    "other slices an hour apart": ({"name": "x", "captured": (0, 9)}, {"name": "y", "captured": (3600, 3609), "slice": 2}),
+    "other slices an hour apart": (
+        {"name": "x", "captured": (0, 9)},
+        {"name": "y", "captured": (3600, 3609), "slice": 2},
+    ),
     "dated folders": ({"name": "2026_03_01_10_00_00/x"}, {"name": "2026_03_02_10_00_00/y", "slice": 2}),
     "two launches": ({"name": "launches/0002/x"}, {"name": "launches/0001/y", "slice": 2}),
 }
