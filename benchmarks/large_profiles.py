@@ -1,23 +1,34 @@
 """Large profiles for the reading benchmark, made by repeating a sample's steps.
 
-python -m benchmarks.large_profiles runtime|tpu MEGABYTES FILE
+python -m benchmarks.large_profiles runtime|tpu|one-tpu MEGABYTES FILE
 """
 
 import gzip
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from mxtune.engines.simulated.presets import PRESETS
+from mxtune.engines.simulated.profile import Scene, write_profiles
+from mxtune.flags.flagset import FlagSet
 from mxtune.profiles.xplane.schema import XEvent, XSpace
+from mxtune.units import MiB
+from mxtune.workload import Case
 
 TRACES = Path(__file__).parent.parent / "traces"
-SHAPES = {"runtime": "emulated-healthy", "tpu": "simulated-premap-starved"}
+DEVICES = {"tpu": 4, "one-tpu": 1}
 WIDTH = 8  # bytes of each number that differs between copies
 FIRST_OFFSET = 1 << 7 * (WIDTH - 1)  # the least that needs them all
-DEVICES, OPS, HOST_EVENTS = 4, 4000, 2000  # a step's
+OPS, CALLS, HOST_EVENTS, COMPUTE_SECONDS = 20_000, 128, 2000, 1.0  # a step's
+FIRST_ID = 10_000  # of the added events and stats
+OP_STATS = (
+    *("device_offset_ps", "device_duration_ps", "op_category", "shape_with_layout", "source", "tf_op"),
+    *("symbol_id", "flops", "model_flops", "bytes_accessed", "raw_bytes_accessed"),
+)
 
 
 def varint(value: int) -> bytes:
@@ -59,31 +70,65 @@ def repeated(number: int, records: list[tuple[bytes, int]], stride: int) -> Repe
     return Repeated(bytes(data), places, values, stride)
 
 
-def add_compute(space) -> None:
-    """What fills a real TPU profile, and a simulated one lacks: ops on each device, and events on host threads."""
+def declare_op(plane, number: int) -> int:
+    """An op's entry, with a name and stats as long as those in the public v6e profile."""
+    shape = f"bf16[8,4096,{128 + number % 64 * 128}]{{2,1,0:T(8,128)(2,1)}}"
+    entry = plane.event_metadata[FIRST_ID + number]
+    entry.id, entry.display_name = FIRST_ID + number, f"fusion.{number}"
+    entry.name = f"%fusion.{number} = {shape} fusion({shape} %a, {shape} %b), kind=kLoop, calls=%fused.{number}"
+    texts = ("loop fusion", shape, f"/code/model/layers.py:{number % 900}", f"jit(step)/layer_{number}/dot_general:")
+    for index, text in enumerate(texts):
+        entry.stats.add(metadata_id=FIRST_ID + 2 + index, str_value=text)
+    for index in range(len(texts), len(OP_STATS) - 2):
+        entry.stats.add(metadata_id=FIRST_ID + 2 + index, int64_value=number << 20)
+    return entry.id
+
+
+def declare_host_event(plane, number: int) -> int:
+    entry = plane.event_metadata[FIRST_ID + number]
+    entry.id, entry.name = FIRST_ID + number, f"Execute {number}"
+    return entry.id
+
+
+def fill(plane, line, ids: list[int], windows: list[tuple[int, int]]) -> None:
+    """Each id once in each window, with the two stats that a real op's event has."""
+    for number, name in enumerate(OP_STATS, FIRST_ID):
+        plane.stat_metadata[number].id, plane.stat_metadata[number].name = number, name
+    for first, width in windows:
+        for index, metadata_id in enumerate(ids):
+            start, length = first + index * width // len(ids), width // len(ids)
+            event = line.events.add(metadata_id=metadata_id, offset_ps=start, duration_ps=length)
+            event.stats.add(metadata_id=FIRST_ID, int64_value=start + 1)
+            event.stats.add(metadata_id=FIRST_ID + 1, int64_value=length)
+    line.events.sort(key=lambda event: event.offset_ps)
+
+
+def tpu_step(devices: int):
+    """A simulated step, with what fills a real TPU's profile: ops on each device, and events on host threads."""
+    cases = [Case(name=str(size), op="all_reduce", bytes=size * MiB, in_flight=4) for size in range(1, CALLS // 4 + 1)]
+    scene = Scene(cases=cases, flags=FlagSet(), slices=2, preset=PRESETS["v6e"], paces=(1,), compute=COMPUTE_SECONDS)
+    with tempfile.TemporaryDirectory() as folder:
+        write_profiles(scene, Path(folder))
+        space = XSpace.FromString(min(Path(folder).iterdir()).read_bytes())
     first = next(plane for plane in space.planes if plane.name == "/device:TPU:0")
     host = next(plane for plane in space.planes if plane.name == "/host:CPU")
-    steps = list(next(line for line in first.lines if line.name == "Steps").events)
     ops = next(line for line in first.lines if line.name == "XLA Ops")
-    threads = [host.lines.add(id=100 + index, name=f"py_xla_execute/{index}") for index in range(DEVICES)]
-    for plane, line, count in [(first, ops, OPS), *((host, thread, HOST_EVENTS) for thread in threads)]:
-        for index in range(count):
-            name = (
-                f"%fusion.{index} = bf16[8,4096,1024]{{2,1,0:T(8,128)(2,1)}} fusion(bf16[8,4096,1024] %p), kind=kLoop"
-            )
-            entry = plane.event_metadata[1000 + index]
-            entry.id, entry.name = 1000 + index, name if plane is first else f"Execute {index}"
-            for step in steps:
-                start, length = step.offset_ps + index * step.duration_ps // count, step.duration_ps // count
-                event = line.events.add(metadata_id=entry.id, offset_ps=start, duration_ps=length)
-                event.stats.add(metadata_id=100, int64_value=start + 1)
-                event.stats.add(metadata_id=101, int64_value=length)
-        for stat_id, name in ((100, "device_offset_ps"), (101, "device_duration_ps")):
-            plane.stat_metadata[stat_id].id, plane.stat_metadata[stat_id].name = stat_id, name
-        line.events.sort(key=lambda event: event.offset_ps)
-    for device in range(1, DEVICES):
+    compute = [(ops.events[0].offset_ps, ops.events[0].duration_ps)]
+    del ops.events[0]
+    fill(first, ops, [declare_op(first, number) for number in range(OPS)], compute)
+    for index in range(4):
+        thread = host.lines.add(id=100 + index, name=f"py_xla_execute/{index}")
+        fill(host, thread, [declare_host_event(host, number) for number in range(HOST_EVENTS)], compute)
+    for device in range(1, devices):
         space.planes.add().CopyFrom(first)
         space.planes[-1].name = f"/device:TPU:{device}"
+    return space
+
+
+def sample(shape: str):
+    if shape == "runtime":
+        return XSpace.FromString(gzip.decompress((TRACES / "emulated-healthy/host-0.xplane.pb.gz").read_bytes()))
+    return tpu_step(DEVICES[shape])
 
 
 def line_parts(line, step_stat: int | None, period: int) -> tuple[bytes, Repeated]:
@@ -111,9 +156,7 @@ def key_names(plane) -> Repeated:
 
 
 def write(shape: str, megabytes: int, path: Path) -> None:
-    space = XSpace.FromString(gzip.decompress((TRACES / SHAPES[shape] / "host-0.xplane.pb.gz").read_bytes()))
-    if shape == "tpu":
-        add_compute(space)
+    space = sample(shape)
     period = max(each.offset_ps + each.duration_ps for p in space.planes for line in p.lines for each in line.events)
     planes = []
     for plane in space.planes:
@@ -124,7 +167,7 @@ def write(shape: str, megabytes: int, path: Path) -> None:
             plane.ClearField(field)
         planes.append((head, lines, plane.SerializeToString(), keys))
     once = sum(len(keys.data) + sum(len(events.data) for _, events in lines) for _, lines, _, keys in planes)
-    count = round(megabytes * 1e6 / once)
+    count = max(round((megabytes * 1e6 - sum(len(tail) for _, _, tail, _ in planes)) / once), 3)
     with path.open("wb") as file:
         for head, lines, tail, keys in planes:
             sizes = [len(header) + count * len(events.data) for header, events in lines]

@@ -81,7 +81,7 @@ def compare(shape: str, scratch: Path, repeats: int, large: int, peers: list[str
         if program := shutil.which(name, path=TOOLS):
             command = [program, "aggregate_xplane_events", str(path.parent)]
             show(f"{name} aggregate_xplane_events", run(command, scratch)[:2])
-    met = target(f"{peer[0] / ours[0]:.1f} times as fast as ProfileData, for a target of 3", peer[0] >= 3 * ours[0])
+    met = target(f"{peer[0] / ours[0]:.1f} times as fast as ProfileData, for a target of 4", peer[0] >= 4 * ours[0])
     met &= target(f"{ours[1] / peer[1]:.0%} of its memory, for a target of 25%", ours[1] <= peer[1] / 4)
     if large:
         met &= growth(path, make(shape, large, scratch), scratch, repeats)
@@ -116,7 +116,7 @@ def many_hosts(scratch: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="tpu, runtime or hosts; by default all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="tpu, one-tpu, runtime or hosts; by default all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--large", type=int, default=2000, metavar="MB", help="the second size, or 0")
     parser.add_argument("--xprof", action="store_true", help="also run XProf's command")
@@ -125,7 +125,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         met = [
             many_hosts(Path(folder)) if part == "hosts" else compare(part, Path(folder), *settings)
-            for part in options.parts or ("tpu", "runtime", "hosts")
+            for part in options.parts or ("tpu", "one-tpu", "runtime", "hosts")
         ]
     return int(not all(met))
 

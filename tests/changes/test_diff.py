@@ -102,9 +102,7 @@ def test_a_stalled_input_pipeline_is_named(diff):
 
 
 def test_findings_come_and_go(diff):
-    starved = training(
-        Exchange(exposed=44), extra=lambda device, _: device.profile.map(device.now - 9)
-    )
+    starved = training(Exchange(exposed=44), extra=lambda device, _: device.profile.map(device.now - 9))
     came = diff(training(), starved)
     assert (came.details["cause"], came.status, changes(came)) == ("dcn", "problems", {"premap-remap"})
     went = diff(starved, training())

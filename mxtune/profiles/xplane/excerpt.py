@@ -1,6 +1,6 @@
 """The part of an XSpace from which XProf takes slack and stall. It loads all that it is given, and slowly."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -39,10 +39,9 @@ def _kept(buffer: Buffer, message: Field, bulk: int, second: int, ids: np.ndarra
     for part in buffer.walk(message.start, message.end, (bulk,), second):
         if isinstance(part, Stretch):
             chosen = np.ones(len(part.ids), bool) if ids is None else np.isin(part.ids, ids)
-            bounds: Iterable[tuple[int, int]] = zip(
-                part.starts[chosen].tolist(), part.ends[chosen].tolist(), strict=True
-            )
-            yield from (_sized(bulk, buffer.raw[start:end]) for start, end in bounds)
+            heads = np.append(at, part.ends[:-1])  # each record starts where the last one ends
+            for head, end in zip(heads[chosen].tolist(), part.ends[chosen].tolist(), strict=True):
+                yield buffer.raw[head:end]
         elif part.tag != LINE:
             yield buffer.raw[at : part.end]
         at = int(part.ends[-1]) if isinstance(part, Stretch) else part.end
