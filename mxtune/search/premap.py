@@ -54,7 +54,9 @@ def premap_notes(problem: Problem, history: Sequence[Observation], sizing: Sizin
             peak = max(each.premap.peak or 0 for each in history)
             message = (
                 f"the job used at most {format_size(peak)} of its {format_size(baseline)} premap;"
-                f" {format_size(lowered)} would free host memory, if the job is the same when it runs longer"
+                f" {format_size(lowered)} would free host memory, but OpenXLA advises at least twice the checkpoint's"
+                " size, and these launches may have saved none:"
+                f" lower it only if a checkpoint is under {format_size(lowered // 2)}"
             )
             yield _note("premap-oversized", message, lowered)
         return

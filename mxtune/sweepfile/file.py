@@ -104,7 +104,12 @@ class SweepFile:
 
     def budget(self) -> MemoryBudget:
         """What the file alone says of a host's memory."""
-        return MemoryBudget(ram=self.cluster.host_memory, reserved=self.cluster.reserved_memory)
+        return MemoryBudget(
+            ram=self.cluster.host_memory,
+            reserved=self.cluster.reserved_memory,
+            numa_nodes=self.slice_table.numa_nodes() if self.slice_table else 1,
+            processes=self.launcher.job_processes(self.launcher_table, self.folder),
+        )
 
     def problem(self, libtpu: str | None = None, budget: MemoryBudget | None = None) -> Problem:
         return Problem(
@@ -177,11 +182,13 @@ def sweep_from_tables(tables: Mapping[str, Any], folder: Path, needs_cases: bool
 
 
 def _with_host_count(sweep: SweepFile) -> SweepFile:
-    """Where the launcher's table names a topology, that gives the hosts per slice unless the file does."""
-    counts = sweep.slice_table.host_counts() if sweep.slice_table else ()
-    if not counts or "hosts_per_slice" in sweep.cluster.model_fields_set:
+    """Where the launcher's table implies the hosts per slice, it gives them unless the file does."""
+    if "hosts_per_slice" in sweep.cluster.model_fields_set:
         return sweep
-    cluster = sweep.cluster.model_copy(update={"hosts_per_slice": counts[0]})
+    hosts = sweep.launcher.hosts_per_slice(sweep.launcher_table, sweep.folder)
+    if hosts is None:
+        return sweep
+    cluster = sweep.cluster.model_copy(update={"hosts_per_slice": hosts})
     return replace(sweep, tables=sweep.tables.model_copy(update={"cluster": cluster}))
 
 
