@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.jobs import Job, JobResult, Process
@@ -16,7 +17,8 @@ from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.coordination import place
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
-from mxtune.launchers.settings import SlurmSettings
+from mxtune.launchers.options import Options, refusing
+from mxtune.launchers.settings import AllocationSettings, Word
 
 _LIVE = re.compile(r"RUNNING|PENDING|CONFIGURING|SUSPENDED|STOPPED|RESIZING|SIGNALING|REQUEUE\w*|RESV_DEL_HOLD")
 _HOPELESS = re.compile(
@@ -27,6 +29,26 @@ _NOT_INHERITED = re.compile(
     r"SLURM_(?!CONF|JWT|CLUSTERS).*|(SRUN|SQUEUE|SCANCEL|SINFO|MEGASCALE)_.*|SBATCH_(WAIT|ARRAY_INX)|JOB_COMPLETION_INDEX"
     r"|JAX_(COORDINATOR_.*|NUM_PROCESSES|PROCESS_ID)|TPU_(WORKER_.*|PROCESS_ADDRESSES|SKIP_MDS_QUERY|NAME)"
 )
+_NODES = {"-N --nodes -n --ntasks --ntasks-per-node": "set `slices` and `hosts_per_slice` in [cluster]"}
+_SBATCH_OWN = {
+    **_NODES,
+    "-t --time": "set `deadline`",
+    "-p --partition": "set `partition`",
+    "-M --clusters": "set the variable SLURM_CLUSTERS",
+    "-J --job-name -a --array -W --wait -H --hold --wrap --test-only": "remove it, since mxtune runs this job",
+}
+_SRUN_OWN = {
+    **_NODES,
+    "--export": "put variables in [env], since Slurm cuts these at commas",
+    "-i --input -o --output -l --label --pty -w --nodelist --jobid": "remove it, since mxtune runs this step",
+}
+
+
+class SlurmSettings(AllocationSettings):
+    partition: Word | None = None
+    account: Word | None = None
+    options: Annotated[Options, refusing(_SBATCH_OWN)] = ()
+    srun_options: Annotated[Options, refusing(_SRUN_OWN)] = ()
 
 
 @dataclass(frozen=True)

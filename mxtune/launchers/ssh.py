@@ -5,13 +5,17 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Connection, Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
-from mxtune.launchers.settings import SshSettings
+from mxtune.launchers.options import Options, refusing
+from mxtune.tables import Table
 
 # ssh keeps the first value that it is given for an option, so the user's come before these.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "LogLevel=ERROR", "RemoteCommand=none")
@@ -25,6 +29,48 @@ _ADVICE = (
     (r"usage:|command-line|bad port|config file", "check `options` in [ssh]"),
     (r"not found|no such file|python", "set `python` in [cluster] to the path of a Python 3.9 or later on the hosts"),
 )
+_GCLOUD_OWN = {
+    "--worker --command --output-directory --dry-run": "remove it, since mxtune runs its own command on each worker",
+}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _name(value: str) -> str:
+    name = value.strip()
+    if not name or not name.isprintable() or re.search(r"[\s,]", name):
+        raise ValueError(f'{value!r} is not one name; give each its own quotes, as in ["a", "b"]')
+    return name
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+
+
+class SshSettings(Table):
+    """`hosts` holds one list for each slice, for ssh; `tpus` holds one name for each slice, for gcloud."""
+
+    hosts: tuple[Names, ...] = ()
+    addresses: tuple[Names, ...] = ()
+    options: Options = ()
+    tpus: Names = ()
+    zone: Name | None = None
+    project: Name | None = None
+    gcloud_options: Annotated[Options, refusing(_GCLOUD_OWN)] = ()
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if self.hosts and self.tpus:
+            raise ValueError("both hosts and tpus are given; keep hosts for ssh, or tpus for gcloud")
+        if self.hosts and (extra := [key for key in ("zone", "project", "gcloud_options") if getattr(self, key)]):
+            raise ValueError(f"{extra[0]} is for gcloud, and hosts is for ssh; remove it, or name tpus instead")
+        if clash := next((word for word in self.options if word in ("-n", "-N", "-f")), None):
+            raise ValueError(f"{clash!r} in options would cut off ssh's input, which carries the launches; remove it")
+        if odd := next((name for name in self.tpus if name.startswith("-")), None):
+            raise ValueError(f"{odd!r} is not a TPU's name; put gcloud's options in gcloud_options")
+        return self
 
 
 class SshLauncher(ChannelLauncher):

@@ -10,8 +10,12 @@ from mxtune.masking import mask_text
 from mxtune.naming import name_some
 from mxtune.sweepfile.file import SweepFile
 
-# The lines usually come from a job's `bash -c`, but an image need have only sh.
-_SHELL = 'command -v bash >/dev/null && exec bash -ec "$1" setup; exec sh -ec "$1" setup'
+# It starts where a launch does. The lines usually come from a job's `bash -c`, but an image need have only sh.
+_SHELL = """\
+cd "$1" 2>/dev/null
+if command -v bash >/dev/null; then exec bash -ec "$2" setup; fi
+exec sh -ec "$2" setup
+"""
 _LONGEST_QUOTE = 300
 
 
@@ -31,10 +35,9 @@ def set_up(sweep: SweepFile, cluster: Cluster, folder: Path, ready: Sequence[Hos
     hosts = [host for host in (cluster.hosts[:1] if cluster.local else cluster.hosts) if host not in done]
     if not script or not hosts:
         return
-    argv = ("sh", "-c", _SHELL, "sh", script)
-    cwd = str(sweep.folder.absolute()) if cluster.local else "."
+    argv = ("sh", "-c", _SHELL, "sh", str(sweep.folder.absolute()), script)
     job = Job(
-        processes=tuple(Process(host=host, argv=argv, env=sweep.tables.env, cwd=cwd) for host in hosts),
+        processes=tuple(Process(host=host, argv=argv, env=sweep.tables.env, cwd=".") for host in hosts),
         folder=folder,
         start_timeout=sweep.tables.timeouts.start,
         run_timeout=sweep.tables.timeouts.start,

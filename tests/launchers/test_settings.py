@@ -9,9 +9,11 @@ from pydantic import ValidationError
 from mxtune.errors import InputError, SweepError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.launcher import JobSetLauncher
+from mxtune.launchers.jobset.settings import JobSetSettings
 from mxtune.launchers.ray.launcher import RayLauncher
-from mxtune.launchers.settings import JobSetSettings, RaySettings, SlurmSettings, SshSettings
-from mxtune.launchers.slurm import SlurmLauncher
+from mxtune.launchers.ray.settings import RaySettings
+from mxtune.launchers.slurm import SlurmLauncher, SlurmSettings
+from mxtune.launchers.ssh import SshSettings
 from mxtune.launchers.tpus import ACCELERATORS
 from mxtune.sweepfile.file import load_sweep
 from tests.support import ROOT, missing_rig

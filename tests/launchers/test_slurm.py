@@ -9,8 +9,7 @@ import pytest
 
 from mxtune.errors import InputError, SweepError
 from mxtune.jobs import PYTHON, Job, Process
-from mxtune.launchers.settings import SlurmSettings
-from mxtune.launchers.slurm import SlurmLauncher
+from mxtune.launchers.slurm import SlurmLauncher, SlurmSettings
 from tests.launchers import cluster_checks as checks
 from tests.launchers.slurm_rig import NODES, slurm, slurm_cluster
 from tests.launchers.test_setup import check_setup

@@ -11,8 +11,7 @@ from mxtune.engines.failures import classify
 from mxtune.errors import SweepError
 from mxtune.jobs import PYTHON, Job, Process
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.settings import SshSettings
-from mxtune.launchers.ssh import SshLauncher
+from mxtune.launchers.ssh import SshLauncher, SshSettings
 from tests.launchers.sshd_rig import PORT, SshRig
 from tests.launchers.tools import alive, driver, meanwhile, outputs, printed_pids, shell_job, wait_for
 
@@ -216,7 +215,7 @@ DRIVER = """
 import sys
 from pathlib import Path
 from mxtune.launchers.base import Reservation
-from mxtune.launchers.settings import SshSettings
+from mxtune.launchers.ssh import SshSettings
 from mxtune.launchers.ssh import SshLauncher
 from tests.launchers.tools import STUBBORN, shell_job
 folder = Path(sys.argv[1])

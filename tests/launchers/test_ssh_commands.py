@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.channels.connecting import Connection, Target
-from mxtune.launchers.settings import SshSettings
-from mxtune.launchers.ssh import SshLauncher
+from mxtune.launchers.ssh import SshLauncher, SshSettings
 
 
 def make(width=1, python=None, **table):

@@ -26,8 +26,8 @@ from mxtune.launchers.jobset.manifest import (
     to_yaml,
     unset_variables,
 )
+from mxtune.launchers.jobset.settings import JobSetSettings
 from mxtune.launchers.jobset.template import PodTemplate, read_template
-from mxtune.launchers.settings import JobSetSettings
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _ACCESS = "check `context` and `namespace` in [jobset], your credentials, and that the cluster has JobSet installed"
@@ -66,7 +66,7 @@ class JobSetLauncher(ChannelLauncher):
                 _leave(self._visits.popitem()[1])
 
     def open(self, target: Target) -> Pipe:
-        # One of these stays for each pod, and Go would give each a thread and a heap's share for every core.
+        # One of these stays for each pod, and Go would let each start threads for every core.
         return spawn(self._exec(target, *self.supervisor_command()), env={"GOMAXPROCS": "1", **os.environ})
 
     def let_go(self) -> None:
@@ -107,7 +107,7 @@ class JobSetLauncher(ChannelLauncher):
                 continue
             targets = status.running(pods, self._container)
             if len(targets) == count:
-                return targets
+                return sorted(targets, key=lambda target: target.worker_id)  # first those that watch for a driver
             if not (why := status.why_stuck(pods)):
                 last_unstuck = queue.waited
             elif queue.waited - last_unstuck >= self.stuck_time:

@@ -14,15 +14,18 @@ from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.documents import Object, unfilled
 from mxtune.launchers.jobset.identity import NODE_POOL
 from mxtune.launchers.jobset.pod import HostPod, build_pod
+from mxtune.launchers.jobset.settings import JobSetSettings
 from mxtune.launchers.jobset.template import QUEUE, TPU, PodTemplate, read_template, template_error
-from mxtune.launchers.settings import JobSetSettings
 from mxtune.launchers.tpus import CHIPS_PER_HOST
 from mxtune.masking import MASK, holds_secret, mask_words
+from mxtune.units import GiB, MiB, format_size
 
 OWNER_LABEL = "mxtune/owner"
 DIGEST_ANNOTATION = "mxtune/digest"
 
 _QUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"
+_MANY_PODS = 256
+_KUBECTL_BYTES = 18 * MiB  # see docs/benchmarks/many_hosts.md
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,12 @@ def build_submission(reservation: Reservation, settings: JobSetSettings, owner: 
     except ValueError as error:
         raise template_error(settings.pod_template, reservation.folder, error) from None
     manifest = _jobset(host, _queue_labels(template, settings), reservation, settings, owner)
-    return Submission(manifest=manifest, cautions=(*host.cautions, *_cautions(manifest, template, settings)))
+    cautions = [*host.cautions, *_cautions(manifest, template, settings)]
+    pods = reservation.slices * reservation.hosts_per_slice
+    if pods >= _MANY_PODS:
+        memory = format_size(math.ceil(pods * _KUBECTL_BYTES / GiB) * GiB)
+        cautions.append(f"a kubectl stays open for each of the {pods} pods, so this machine needs about {memory} free")
+    return Submission(manifest=manifest, cautions=tuple(cautions))
 
 
 def pod_spec(manifest: Object) -> Object:

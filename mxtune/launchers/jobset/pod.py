@@ -11,8 +11,8 @@ from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset import identity
 from mxtune.launchers.jobset.documents import Object, fill, fill_all, unfilled
 from mxtune.launchers.jobset.identity import NODE_POOL
+from mxtune.launchers.jobset.settings import JobSetSettings
 from mxtune.launchers.jobset.template import ACCELERATOR, SLICE_TOPOLOGY, TOPOLOGY, TPU, PodTemplate, resources
-from mxtune.launchers.settings import JobSetSettings
 from mxtune.launchers.tpus import count_chips, find_accelerator
 
 _POLICY = "cloud.google.com/placement-policy-name"

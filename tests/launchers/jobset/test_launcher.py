@@ -12,13 +12,13 @@ import yaml
 
 from mxtune.errors import InputError, SweepError
 from mxtune.launchers.jobset.launcher import JobSetLauncher
-from mxtune.launchers.settings import JobSetSettings
+from mxtune.launchers.jobset.settings import JobSetSettings
 from tests.launchers import cluster_checks as checks
 from tests.launchers.jobset.rig import USER, jobset_path, kube_cluster, write_kubeconfig
 from tests.launchers.jobset.samples import DYNAMIC, TWO_CONTAINERS, live_pod
 from tests.launchers.jobset.test_manifest import TEMPLATE
 from tests.launchers.test_setup import check_setup
-from tests.launchers.tools import meanwhile, wait_for
+from tests.launchers.tools import meanwhile, shell_job, wait_for
 from tests.support import ROOT, run_mxtune
 
 pytestmark = pytest.mark.isolated
@@ -234,6 +234,18 @@ def test_a_priority_class_that_does_not_exist_stops_the_wait(make):
 
 def test_a_whole_sweep_on_the_open_runtime(tmp_path):
     checks.check_emulated_sweep(tmp_path, "jobset", TABLE_TEXT)
+
+
+@pytest.mark.skipif("MXTUNE_TEST_SLICES" not in os.environ, reason="set MXTUNE_TEST_SLICES; each is 64 pods")
+def test_many_pods(cluster, make, tmp_path):
+    slices = int(os.environ["MXTUNE_TEST_SLICES"])
+    launcher = make({"topology": "16x16"}, slices=slices, hosts_per_slice=64, queue_timeout=3600)
+    hosts = launcher.hold()
+    assert launcher.run(shell_job(hosts, tmp_path / "job", "true")).ok
+    clients = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in cluster.processes("--stdin")]
+    assert len(clients) == len(hosts) == 64 * slices
+    kibibytes = sum(int(re.search(r"Pss: +(\d+)", text)[1]) for text in clients)
+    print(f"{len(clients)} kubectl processes: {kibibytes / 1024:.0f} MiB")
 
 
 def test_a_killed_driver(cluster, tmp_path):

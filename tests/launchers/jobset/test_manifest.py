@@ -13,7 +13,7 @@ from mxtune.errors import InputError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.launcher import JobSetLauncher
 from mxtune.launchers.jobset.manifest import pod_spec
-from mxtune.launchers.settings import JobSetSettings
+from mxtune.launchers.jobset.settings import JobSetSettings
 
 GKE = "cloud.google.com"
 TEMPLATE = """\
