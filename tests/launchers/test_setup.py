@@ -17,6 +17,8 @@ from mxtune.launchers.local import LocalLauncher
 from mxtune.sweep import preflight
 from mxtune.sweep.host_setup import describe_setup, set_up
 from mxtune.sweepfile.file import sweep_from_tables
+from mxtune.units import GiB
+from tests.launchers.jobset.samples import TWO_CONTAINERS
 from tests.launchers.sshd_rig import SshRig
 from tests.launchers.tools import outputs, shell_job
 
@@ -126,3 +128,21 @@ def test_a_missing_nic_names_both_ways_to_get_it_on_gke(tmp_path, monkeypatch):
     flags = FlagSet({"megascale_grpc_interface_prefixes": "eth1,lo"})
     with pytest.raises(InputError, match=r"'eth1'.*only eth0.*host_network = true.*resourceClaims"):
         preflight.prepare_hosts(on_gke(tmp_path), Cluster(hosts=(), run=None, local=False), [flags], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("jobset", "times"),
+    [
+        ({"accelerator": "v6e-16"}, 1),
+        ({"accelerator": "tpu7x-1x1x1"}, 1),
+        ({}, 2),
+        ({"job_processes": 2}, 4),
+        ({"pod_template": TWO_CONTAINERS}, 4),
+    ],
+)
+def test_premap_is_counted_for_each_numa_node_and_each_of_the_jobs_processes(tmp_path, jobset, times):
+    sweep = on_gke(tmp_path, **jobset)
+    assert sweep.budget().total(16 * GiB) == times * 16 * GiB
+    blind = Snapshot(name="a container that hides its NUMA nodes", ram=900 * GiB)
+    scanned = preflight._budget(sweep, Cluster(hosts=(), run=None, local=False), [blind])
+    assert scanned == sweep.budget()
