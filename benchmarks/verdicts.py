@@ -1,100 +1,133 @@
-"""How often the confirmation invents a win, finds a real one, and holds the truth in its interval."""
+"""How often the confirmation invents a win or a loss, finds a real gain and holds the truth, and what it spends."""
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
-from scipy import stats
 
 from benchmarks import search_jobs
 from benchmarks.search import FIRST_SEED, noise_for, said, searched
-from benchmarks.search_jobs import Floats, Noise
-from mxtune.verdict.confirm import Verdict, arms, decide
+from benchmarks.verdict_jobs import JOB, STORIES, V6E, Story, slow_now_and_then
+from mxtune.results import Measurement, Timing
+from mxtune.verdict.confirm import Design, arms, make_design
+from mxtune.verdict.decision import Verdict, decide, reason_to_stop
+from mxtune.verdict.trust import ArmLaunch
 from mxtune.workload import Case
 
-JOB = (Case(name="job"),)
 LAUNCHES = 12
+EARLY, FIXED = make_design(LAUNCHES), make_design(LAUNCHES, stop_early=False)
+TOO_NOISY = ("two speeds, 25% apart", "15%")  # for 12 launches to show a 20% gain reliably, under any rule
 
 
-def _from(noise: Callable[[np.random.Generator], Noise]) -> Callable[[np.random.Generator, int], Floats]:
-    def factors(rng: np.random.Generator, count: int) -> Floats:
-        source = noise(rng)
-        return np.array([source.launch(1)[0] for _ in range(count)])
+@dataclass(frozen=True)
+class Rates:
+    """The shares of confirmations that ended `faster`, ended `slower` and held the truth, and their mean launches."""
 
-    return factors
-
-
-NOISES: dict[str, Callable[[np.random.Generator, int], Floats]] = {
-    "5%, no outliers": lambda rng, count: np.exp(rng.normal(0, 0.05, count)),
-    "5%, outliers, drift, cold": _from(Noise),
-    "the same, but harsher": _from(lambda rng: Noise(rng, size=0.054, outliers=0.12, drift=0.012)),
-    "skewed slow": lambda rng, count: 1 + rng.gamma(1.5, 0.05, count),
-    "two speeds": lambda rng, count: np.exp(rng.normal(0, 0.02, count) + 0.1 * (rng.random(count) < 0.4)),
-}
+    faster: float
+    slower: float
+    held: float
+    launches: float
 
 
-def times_of(factors: Floats, gain: float) -> Floats:
-    return factors * [1 - gain * (arm == "candidate") for arm in arms(len(factors))]
+def confirm(launches: Sequence[ArmLaunch], design: Design, cases: Sequence[Case] = JOB) -> tuple[Verdict, int]:
+    """The verdict, and the launches spent, of a run that would get these launches."""
+    made: list[ArmLaunch] = []
+    for launch in launches:
+        made.append(launch)
+        if launch.counted and reason_to_stop(cases, made, design):
+            break
+    return decide(cases, made, design), sum(launch.counted for launch in made)
 
 
-def verdict_on(times: Floats) -> Verdict:
-    return decide(JOB, [(arm, {"job": float(time)}) for arm, time in zip(arms(len(times)), times, strict=True)])
-
-
-def rank_test_wins(times: Floats) -> bool:
-    """The peer: a one-sided Mann-Whitney test at 1%, which keeps false wins about as rare."""
-    candidate = np.array(arms(len(times))) == "candidate"
-    return bool(stats.mannwhitneyu(times[candidate], times[~candidate], alternative="less").pvalue <= 0.01)
-
-
-def rates(noise: str, gain: float, trials: int, launches: int = LAUNCHES) -> tuple[float, float, float]:
-    """The share of `faster` verdicts, of intervals that hold the truth, and of the peer's wins."""
-    rng = np.random.default_rng([FIRST_SEED, round(100 * gain), *noise.encode()])
+def rates(story: Story, gain: float, trials: int, design: Design = EARLY) -> Rates:
+    """Every design meets the same jobs. An interval that is not given misleads nobody, and counts as held."""
     outcomes = []
-    for _ in range(trials):
-        times = times_of(NOISES[noise](rng, launches), gain)
-        verdict = verdict_on(times)
-        held = verdict.gain is not None and verdict.gain.low <= gain <= verdict.gain.high
-        outcomes.append((verdict.decision == "faster", held, rank_test_wins(times)))
-    faster, covered, peer = np.mean(outcomes, axis=0)
-    return faster, covered, peer
+    for trial in range(trials):
+        rng = np.random.default_rng([FIRST_SEED, trial, round(100 * abs(gain))])
+        verdict, spent = confirm(story(rng, gain, design.most), design)
+        held = verdict.gain is None or verdict.gain.low <= gain <= verdict.gain.high
+        outcomes.append(astuple(Rates(verdict.decision == "faster", verdict.slower, held, spent)))
+    return Rates(*np.mean(outcomes, axis=0))
 
 
-def flat_sweeps(seeds: Sequence[int]) -> tuple[int, int]:
-    """Of whole sweeps where no flag matters: how many had a candidate to confirm, and how many ended `faster`."""
-    confirmed = faster = 0
+def row(name: str, trials: int, gain_trials: int) -> bool:
+    story = STORIES[name]
+    counts = {0.0: trials, 0.1: gain_trials, 0.2: gain_trials}
+    none, some, large = (rates(story, gain, count) for gain, count in counts.items())
+    fixed_none, fixed_some, fixed_large = (rates(story, gain, count, FIXED) for gain, count in counts.items())
+    held = min(none.held, some.held, large.held)
+    fixed_held = min(fixed_none.held, fixed_some.held, fixed_large.held)
+
+    met = max(none.faster, none.slower) <= 0.02 and held >= 0.9
+    met = met and (large.faster >= 0.9 or name in TOO_NOISY)
+    met = met and (name != V6E or max(none.launches, large.launches) <= 8)
+    cells = [
+        f"{none.faster:.1%} ({fixed_none.faster:.1%})",
+        f"{none.slower:.1%} ({fixed_none.slower:.1%})",
+        f"{some.faster:.0%} ({fixed_some.faster:.0%})",
+        f"{large.faster:.0%} ({fixed_large.faster:.0%})",
+        f"{held:.0%} ({fixed_held:.0%})",
+        f"{none.launches:.1f}, {some.launches:.1f}, {large.launches:.1f}",
+    ]
+    print(f"{name:26}{_columns(cells)}  {said(met)}", flush=True)
+    return met
+
+
+def _columns(cells: Sequence[str]) -> str:
+    return "".join(f"{cell:>16}" for cell in cells)
+
+
+def flat_sweeps(seeds: Sequence[int]) -> tuple[int, int, int]:
+    """Of whole sweeps where no flag matters: those with a candidate, those that ended `faster`, and launches spent."""
+    confirmed = faster = spent = 0
     for job in map(search_jobs.flat, seeds):
-        if candidate := searched(job, LAUNCHES)[0].candidate():
-            noise = noise_for(job)
-            noise.rng = np.random.default_rng([job.problem.seed, 100])
-            launches = [(arm, job.launch(candidate, noise).seconds) for arm in arms(LAUNCHES)]  # both arms are alike
-            confirmed += 1
-            faster += decide(job.problem.cases, launches).decision == "faster"
-    return confirmed, faster
+        candidate = searched(job, LAUNCHES)[0].candidate()
+        if not candidate:
+            continue
+        noise = noise_for(job)
+        noise.rng = np.random.default_rng([job.problem.seed, 100])
+        launches = []
+        for number, arm in enumerate(arms(LAUNCHES)):
+            seconds = job.launch(candidate, noise).seconds  # both arms are alike
+            timings = {name: Timing(samples=(time,)) for name, time in seconds.items()}
+            launches.append(ArmLaunch(name=str(number), arm=arm, outcome=Measurement(timings=timings)))
+        verdict, count = confirm(launches, EARLY, job.problem.cases)
+        confirmed += 1
+        faster += verdict.decision == "faster"
+        spent += count
+    return confirmed, faster, spent
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=300, help="confirmations for each noise and gain")
+    parser.add_argument("--trials", type=int, default=1000, help="confirmations of each job with no gain")
+    parser.add_argument("--gain-trials", type=int, default=200, help="and with each gain")
     parser.add_argument("--jobs", type=int, default=200, help="whole sweeps where no flag matters")
+    parser.add_argument("--only", action="append", choices=STORIES, help="this row alone; it may be repeated")
     options = parser.parse_args()
     met = []
     if options.trials:
-        print(f"`faster` verdicts in {options.trials} confirmations of {LAUNCHES} launches (a rank test's in brackets)")
-        print(f"{'noise':27}{'no gain':>15}{'10% gain':>15}{'20% gain':>15}{'truth held':>12}")
-        for noise in NOISES:
-            faster, covered, peer = np.array([rates(noise, gain, options.trials) for gain in (0, 0.1, 0.2)]).T
-            met.append(faster[0] <= 0.02 and faster[2] >= 0.9 and covered.min() >= 0.9)
-            cells = "".join(f"{f'{ours:.1%} ({theirs:.1%})':>15}" for ours, theirs in zip(faster, peer, strict=True))
-            print(f"{noise:27}{cells}{covered.min():12.1%}   {said(met[-1])}", flush=True)
-        print("Targets: at most 2% with no gain, at least 90% with 20%, and the truth held at least 90% of the time")
+        print(f"Confirmations of at most {LAUNCHES} launches, with a fixed count of {LAUNCHES} in brackets")
+        header = ["false faster", "false slower", "10% found", "20% found", "truth held", "launches"]
+        print(f"{'':26}{_columns(header)}")
+        met += [row(name, options.trials, options.gain_trials) for name in options.only or STORIES]
+        print("Launches are means at no gain, 10% and 20%.")
+        print("Targets: at most 2% false; 20% found, and the truth held, 90% of the time; 8 launches under real noise")
+        for gain in (0.05, 0.2):
+            early, fixed = (rates(slow_now_and_then, gain, options.gain_trials, each) for each in (EARLY, FIXED))
+            print(
+                f"A usual gain of {gain:.0%}, undone by a third of launches that take 2.5 times as long:"
+                f" `faster` in {early.faster:.0%} ({fixed.faster:.0%})"
+            )
     if options.jobs:
-        confirmed, wins = flat_sweeps(range(FIRST_SEED, FIRST_SEED + options.jobs))
-        met.append(wins <= 0.02 * options.jobs)
+        confirmed, wins, spent = flat_sweeps(range(FIRST_SEED, FIRST_SEED + options.jobs))
+        met.append(wins <= 0.02 * options.jobs and spent <= 2 * options.jobs)
         print(
-            f"Of {options.jobs} sweeps where no flag matters, {confirmed} had a candidate to confirm"
-            f" and {wins} ended `faster`; at most 2%: {said(met[-1])}"
+            f"Of {options.jobs} sweeps where no flag matters, {confirmed} had a candidate and {wins} ended `faster`."
+            f" They spent {spent / options.jobs:.2f} confirming launches each"
+            f" ({LAUNCHES * confirmed / options.jobs:.2f}); at most 2% and 2: {said(met[-1])}"
         )
     return 0 if all(met) else 1
 

@@ -2,22 +2,31 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mxtune.errors import InputError
 from mxtune.files import write_atomic
-from mxtune.findings import Diagnosis
+from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.parse import read_flags
 from mxtune.runs.profiled import launch_flags
 from mxtune.runs.record import REPORT, RESULT, SWEEP, Purpose, Run, read_run
 from mxtune.runs.result import Result
+from mxtune.runs.store import masked
 from mxtune.sweepfile.file import SweepFile, load_sweep
 from mxtune.units import parse_size
+from mxtune.verdict.gate import parse_limit
+
+if TYPE_CHECKING:
+    from mxtune.bench.result import BenchResult
 
 PathLike = str | os.PathLike[str]
 Flags = str | Mapping[str, FlagValue]
+Logs = PathLike | Iterable[PathLike]
+Share = str | float  # "3%" or 0.03
 Say = Callable[[str], None]
 
 
@@ -36,21 +45,46 @@ def run_sweep(
 
 def compare(
     sweep: PathLike,
-    flags: Flags,
+    flags: Flags = "",
     out: PathLike | None = None,
     *,
     engine: str | None = None,
     progress: Say | None = None,
+    env: Mapping[str, str] | None = None,
+    python: PathLike | None = None,
+    fail_if_slower: Share | None = None,
 ) -> Result:
-    """Confirm `flags`, merged over the baseline, against the baseline, as ``mxtune compare`` does."""
+    """Compare a candidate with the baseline in fresh launches, as ``mxtune compare`` does.
+
+    The candidate is the baseline with `flags` and `env` merged in, run by `python`. `fail_if_slower` sets the result's
+    `gate`; nothing is raised if that fails.
+    """
+    from mxtune.sweep.arms import comparison
+
     path = Path(sweep)
     file, asked = load_sweep(path, engine), _flag_set(flags)
-    if not asked:
-        raise InputError("there are no flags to compare; give at least one, such as --megascale_chunk_size=16777216")
-    candidate = FlagSet() if file.baseline_flags.merged(asked) == file.baseline_flags else asked
-    digest = hashlib.sha256(f"{asked} {file.search.confirm}".encode(errors="replace")).hexdigest()[:6]
-    folder = Path(out or f"{default_out(path, engine)}-compare-{digest}")
-    return _finish(file, path, folder, Purpose("compare", candidate), progress)
+    interpreter = None if python is None else os.fspath(python)
+    purpose = comparison(file, asked, env or {}, interpreter, _limit(fail_if_slower))
+    folder = Path(out or f"{default_out(path, engine)}-compare-{_name_of(asked, file, purpose)}")
+    return _finish(file, path, folder, purpose, progress)
+
+
+def compare_logs(
+    baseline: Logs,
+    candidate: Logs,
+    *,
+    framework: str | None = None,
+    metric: str | None = None,
+    unit: str | None = None,
+    skip: int | None = None,
+    fail_if_slower: Share | None = None,
+) -> Result:
+    """Compare launches by their logs, one file a launch, as ``mxtune compare --baseline-logs`` does."""
+    from mxtune.sweep import from_logs
+
+    reading = {"framework": framework, "metric": metric, "unit": unit, "skip": skip}
+    limit = _limit(fail_if_slower)
+    return from_logs.compare_logs({"baseline": _names(baseline), "candidate": _names(candidate)}, reading, limit)
 
 
 def diagnose_trace(*paths: PathLike, flags: Flags = "", host_memory: int | str | None = None) -> Diagnosis:
@@ -67,6 +101,38 @@ def diagnose_trace(*paths: PathLike, flags: Flags = "", host_memory: int | str |
     return diagnose_paths(names, flags=_flag_set(flags) or launch_flags(names), ram=ram)[1]
 
 
+def diff(before: PathLike, after: PathLike) -> Diagnosis:
+    """What changed between two profiles, or two bench folders, as ``mxtune diff`` says it."""
+    from mxtune.changes import diff_paths
+
+    return diff_paths(os.fspath(before), os.fspath(after))
+
+
+def run_bench(
+    sweep: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    engine: str | None = None,
+    slices: int | None = None,
+    ops: str | Iterable[str] | None = None,
+    sizes: str | tuple[int | str, int | str] | None = None,
+    links: bool = False,
+    progress: Say | None = None,
+) -> "BenchResult":
+    """Time the DCN in one launch, as ``mxtune bench`` does. Without a sweep file, the emulation runs here."""
+    from mxtune.bench.ladder import read_ladder
+    from mxtune.bench.start import start_bench
+    from mxtune.report import bench_page
+
+    say = progress or (lambda line: None)
+    path, folder = (None if each is None else Path(each) for each in (sweep, out))
+    ladder = read_ladder(ops, sizes, links)
+    result = start_bench(path, folder, ladder, engine=engine, slices=slices, here=False, say=say)
+    assert result
+    bench_page.write(result, say)
+    return result
+
+
 def default_out(sweep: Path, engine: str | None) -> Path:
     return Path("runs", sweep.stem + (f"-{engine.lower()}" if engine else ""))
 
@@ -75,21 +141,52 @@ def _flag_set(flags: Flags) -> FlagSet:
     return read_flags(flags if isinstance(flags, str) else str(FlagSet(flags)), "flags")
 
 
+def _names(logs: Logs) -> list[str]:
+    return [os.fspath(logs)] if isinstance(logs, str | os.PathLike) else [os.fspath(log) for log in logs]
+
+
+def _limit(share: Share | None) -> float | None:
+    try:
+        return None if share is None else parse_limit(share)
+    except ValueError as error:
+        raise InputError(f"--fail-if-slower: {error}") from None
+
+
+def _name_of(flags: FlagSet, file: SweepFile, purpose: Purpose) -> str:
+    """A few characters that tell one comparison's folder from another's. No secret goes into them."""
+    text = f"{flags} {file.search.confirm}"
+    if purpose.env or purpose.python or purpose.limit is not None:
+        text += f" {sorted(masked(purpose.env).items())} {purpose.python} {purpose.limit}"
+    if not file.search.stop_early:
+        text += " fixed"
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
 def _finish(file: SweepFile, path: Path, out: Path, purpose: Purpose, progress: Say | None) -> Result:
-    from mxtune.report import run_page
     from mxtune.sweep import loop
 
     say = progress or (lambda line: None)
-    fresh = not (out / RESULT).exists()
+    was_finished = (out / RESULT).exists() and read_run(out).result is not None
     run = loop.run_sweep(file, path.name, out, say, purpose)
-    if not (out / REPORT).exists() or fresh:
-        try:
-            write_atomic(out / REPORT, run_page.render(run))
-        except OSError as error:
-            say(f"warning: cannot write {out / REPORT}: {error.strerror}; `mxtune report -o` writes it elsewhere")
-            return _result(run)
-    say(f"The run is in {out}, with its report in {REPORT}.")
-    return _result(run)
+    if (was_finished and (out / REPORT).exists()) or _write_report(run, say):
+        say(f"The run is in {out}, with its report in {REPORT}.")
+    result = replace(_result(run), limit=purpose.limit)
+    if not was_finished:
+        return result
+    message = "nothing was launched, since this run is finished; to measure afresh, name another --out"
+    note = Finding(rule="already-finished", severity="note", where=str(out), message=message)
+    return replace(result, findings=(*result.findings, note))
+
+
+def _write_report(run: Run, say: Say) -> bool:
+    from mxtune.report import run_page
+
+    try:
+        write_atomic(run.path / REPORT, run_page.render(run))
+    except OSError as error:
+        say(f"warning: cannot write {run.path / REPORT}: {error.strerror}; `mxtune report -o` writes it elsewhere")
+        return False
+    return True
 
 
 def _result(run: Run) -> Result:

@@ -24,7 +24,9 @@ def test_a_sweep_gives_what_the_command_prints_and_reads_back(cli, tmp_path, cap
     assert isinstance(result, mxtune.Result)
     assert result.recommended[PREMAP] > result.baseline[PREMAP]
     assert mxtune.read_result(tmp_path / "run").to_json() == result.to_json()
-    assert cli("sweep", tmp_path / "s.toml", "--out", tmp_path / "run", "--json").json == result.to_json()
+    printed = cli("sweep", tmp_path / "s.toml", "--out", tmp_path / "run", "--json").json
+    assert printed["findings"].pop()["rule"] == "already-finished"
+    assert printed == result.to_json()
     diagnosis = mxtune.diagnose_trace(tmp_path / "run")  # it takes the flags from the launch's record
     assert diagnosis.to_json() == cli("diagnose", "trace", tmp_path / "run", "--flags", result.baseline, "--json").json
     assert diagnosis.status == "problems"
@@ -33,7 +35,7 @@ def test_a_sweep_gives_what_the_command_prints_and_reads_back(cli, tmp_path, cap
 def test_compare_takes_a_mapping(tmp_path):
     lines = []
     result = mxtune.compare(command_sweep(tmp_path), {SHARD: FAST_SHARD}, tmp_path / "run", progress=lines.append)
-    assert (result.verdict, sum(line.startswith("confirm") for line in lines)) == ("faster", 12)
+    assert (result.verdict, sum(line.startswith("confirm") for line in lines)) == ("faster", 7)
 
 
 def test_errors_are_the_public_ones(tmp_path):

@@ -23,9 +23,11 @@ Engine = Annotated[
     typer.Option(metavar="E", help="Use this engine instead of the file's: jax, emulated, simulated or command."),
 ]
 
+_RESUMES = "Interrupted. Finished launches are kept, and the same command resumes."
+
 
 @contextlib.contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible(farewell: str = _RESUMES) -> Iterator[None]:
     """Treat a closed terminal or a polite kill like Ctrl-C, so that the hosts are let go. nohup is respected."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
@@ -35,14 +37,14 @@ def interruptible() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         with contextlib.suppress(OSError):
-            say("Interrupted. Finished launches are kept, and the same command resumes.")
+            say(farewell)
         raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def show_result(result: "Result", sweep: Path, as_json: bool) -> None:
+def show_result(result: "Result", sweep: Path | None, as_json: bool) -> None:
     from mxtune.report.summary import result_lines
 
     if as_json:

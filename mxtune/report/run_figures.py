@@ -44,7 +44,7 @@ def confirmation(run: Run) -> Figure | None:
             seconds, across = _total(run, launch), 0.6 * ((index + 0.5) / len(arm) - 0.5)
             chart.dot((column + across, seconds), style, f"launch {launch.number}: {format_duration(seconds)}")
     caption = (
-        "Calls times seconds, over all cases. A dot is a fresh launch, in order from the left; a line is a median."
+        "Calls times seconds, over all cases. A dot is a fresh launch, in order from the left; a line is their median."
     )
     return Figure("The confirming launches", chart, caption)
 
@@ -180,7 +180,13 @@ def _effect(effect: Effect, scale: svg.Axis) -> Figure:
     points = [point for point in effect.points if point in ranked[:_MOST_SETTINGS]]
     settings = [_setting(effect.flag, point.value) for point in points]
     title = "all cases" if effect.case is None else svg.shorten(effect.case, 40)
-    chart = Chart(f"Effect of {effect.flag} on {title}", svg.categories(settings, most=4), scale, width=280, height=150)
+    chart = Chart(
+        f"Effect of {effect.flag} on {title}",
+        svg.categories(settings, most=len(settings)),
+        scale,
+        width=280,
+        height=150,
+    )
     for place, (point, setting) in enumerate(zip(points, settings, strict=True)):
         style = "c" if point.value == effect.reference else "b" if point.launches else "a"
         chart.line([(place, min(point.low, scale.high)), (place, min(point.high, scale.high))], style)

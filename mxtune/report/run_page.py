@@ -3,12 +3,16 @@
 import shlex
 
 from mxtune.diagnose.host import in_brief
-from mxtune.report import run_figures, wording
+from mxtune.report import run_figures, run_headline, wording
 from mxtune.report.page import fill
 from mxtune.report.summary import case_table
-from mxtune.runs.record import Run
-from mxtune.sweep.conclude import case_results, findings
-from mxtune.sweep.progress import describe_changes
+from mxtune.runs.record import Launch, Run
+from mxtune.sweep.conclude import case_results
+from mxtune.sweep.cost import chips_per_host
+from mxtune.sweep.progress import describe_candidate, describe_changes
+from mxtune.sweep.run_findings import findings
+from mxtune.units import format_duration
+from mxtune.workload import step_seconds
 
 
 def render(run: Run) -> str:
@@ -27,6 +31,8 @@ def render(run: Run) -> str:
         run=run,
         result=result,
         wording=wording,
+        run_headline=run_headline,
+        describe_candidate=describe_candidate,
         describe_changes=describe_changes,
         quote=shlex.quote,
         table=case_table(cases),
@@ -36,4 +42,29 @@ def render(run: Run) -> str:
         findings=shown,
         host_findings=in_brief([finding for finding in run.manifest.host_findings if finding not in shown]),
         failed=[launch for launch in run.launches if launch.failure],
+        launches=[_launch_row(run, launch) for launch in run.launches],
+        spent=_spent(run),
+    )
+
+
+def _launch_row(run: Run, launch: Launch) -> tuple[int, str, str, str, str]:
+    time = (
+        launch.failure.kind if launch.failure else format_duration(step_seconds(run.sweep.cases, launch.seconds or {}))
+    )
+    role = launch.role if launch.counted else f"{launch.role}, not counted"
+    return launch.number, role, time, format_duration(launch.wall_seconds), str(launch.changes)
+
+
+def _spent(run: Run) -> str:
+    """The launches' own time, failed ones included."""
+    seconds = sum(launch.wall_seconds for launch in run.launches)
+    cluster = run.sweep.cluster
+    chips = cluster.slices * cluster.hosts_per_slice * chips_per_host(run.sweep)
+    if not chips:
+        return f"{format_duration(seconds)} of launches, and no chip-hours, as no TPU ran"
+    chip_hours = chips * seconds / 3600
+    amount = f"{chip_hours:,.0f}" if chip_hours >= 100 else f"{chip_hours:.2f}"
+    return (
+        f"{amount} chip-hours: {format_duration(seconds)} of launches, if on the {chips:,} chips that the sweep file"
+        " describes. The wait for the hosts and their checks are not counted"
     )

@@ -5,21 +5,27 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mxtune.flags.table import VARIABLE
-from mxtune.report import wording
+from mxtune.masking import MASK
+from mxtune.report import run_headline, wording
 from mxtune.report.terminal import finding_lines, table
 from mxtune.runs.result import ArmTimes, CaseResult, Result
 from mxtune.units import format_duration, format_rate, format_size
+from mxtune.verdict.decision import MOST_ADVISED
+
+_APART = 0.1  # about twice the noise between launches
 
 
-def result_lines(result: Result, sweep: Path) -> list[str]:
-    verdict = [wording.verdict_sentence(result), wording.slower_sentence(result)]
+def result_lines(result: Result, sweep: Path | None) -> list[str]:
+    """A comparison of logs has no `sweep`."""
+    gate = run_headline.gate_sentence(result)
     cases = case_table(result.cases)
     blocks = [
         finding_lines(result.findings),
         table(cases[0], cases[1:]) if cases else [],
-        [line for line in verdict if line],
+        [": ".join(run_headline.headline(result)), *run_headline.details(result)],
         _flags(result),
-        _next_step(result, sweep),
+        _next_step(result, sweep) if sweep else [],
+        [gate] if gate else [],
     ]
     return [line for block in blocks if block for line in ("", *block)]
 
@@ -45,34 +51,64 @@ def _row(case: CaseResult) -> dict[str, str]:
         "calls": f"{case.calls:g}",
         "baseline": seconds(case.baseline),
         "candidate": seconds(case.candidate),
-        "saved": wording.percent(case.gain.estimate) if case.gain else "",
+        "saved": wording.saved(case.gain.estimate) if case.gain else "",
         "95% interval": wording.interval(case.gain) if case.gain else "",
+        "plain means": _means(case),
         "bus bandwidth": " -> ".join(map(format_rate, rates)),
         " ": "slower" if case.slower else "",
     }
 
 
+def _means(case: CaseResult) -> str:
+    """Shown where slow launches set them apart from the usual times."""
+    arms = [arm for arm in (case.baseline, case.candidate) if arm]
+    means = [arm.mean_seconds or arm.seconds for arm in arms]
+    if all(abs(mean / arm.seconds - 1) < _APART for mean, arm in zip(means, arms, strict=True)):
+        return ""
+    return " -> ".join(map(format_duration, means))
+
+
 def _flags(result: Result) -> list[str]:
+    if result.from_logs:
+        return ["Timed from your own logs, so it holds for whatever they ran on."]
     lines = [wording.measured_on_sentence(result.measured_on, result.runtime)]
-    if result.flags:
-        lines.append(f"export {VARIABLE}={shlex.quote(result.libtpu_init_args)}")
-    else:
-        lines.append(f"There is nothing to paste: leave {VARIABLE} as it is.")
-    return lines
+    if result.differences:
+        return [*lines, *_export(result)] if result.recommended else lines
+    return lines + (_export(result) or [f"There is nothing to paste: leave {VARIABLE} as it is."])
+
+
+def _export(result: Result) -> list[str]:
+    return [f"export {VARIABLE}={shlex.quote(result.libtpu_init_args)}"] if result.flags else []
 
 
 def _next_step(result: Result, sweep: Path) -> list[str]:
-    flags = f"--flags={shlex.quote(str(result.candidate))}"
-    if result.verdict == "inconclusive":
-        count = f" to {result.launches.confirm + result.more_launches}" if result.more_launches else ""
+    candidate = _candidate_options(result)
+    if result.verdict == "inconclusive" and not result.obstacle:
         return [
-            f"To settle it, raise search.confirm{count} and confirm the candidate afresh:",
-            f"    mxtune compare {shlex.quote(str(sweep))} {flags}",
+            f"To settle it, {_more_launches(result)} and confirm the candidate afresh:",
+            f"    mxtune compare {shlex.quote(str(sweep))} {candidate}",
         ]
     if result.verdict == "faster" and result.measured_on != "command":
         return [
             wording.NOT_STEP_TIME,
             'To check it on the real job, describe that in a sweep file with engine = "command", and run:',
-            f"    mxtune compare JOB.toml {flags}",
+            f"    mxtune compare JOB.toml {candidate}",
         ]
     return []
+
+
+def _more_launches(result: Result) -> str:
+    """A confirmation that may stop early could give up again before it got there."""
+    if not (result.more_launches and result.confirmation):
+        return "raise search.confirm"
+    count = min(MOST_ADVISED, max(result.confirmation.most, result.launches.confirm + result.more_launches))
+    return f"set confirm = {count} and stop_early = false under [search],"
+
+
+def _candidate_options(result: Result) -> str:
+    options = [f"--flags={shlex.quote(str(result.candidate))}"] if result.candidate else []
+    for name, value in result.differences.env.items():
+        options.append(f'--env {name}="${name}"' if MASK in value else f"--env {shlex.quote(f'{name}={value}')}")
+    if result.differences.python:
+        options.append(f"--python {shlex.quote(result.differences.python)}")
+    return " ".join(options)

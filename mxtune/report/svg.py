@@ -10,8 +10,8 @@ from mxtune.report.terminal import printable
 
 Point = tuple[float, float]
 
-_CHAR = 6.8  # about the width of a character of a label
 _TOP, _RIGHT = 10, 14
+_GAP = 8  # between two labels of the x axis
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,14 @@ def shorten(label: str, most: int = 20) -> str:
     return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-(most // 2) :]}"
 
 
+def _width_of(label: str) -> float:
+    """At 12 pixels in DejaVu Sans, which is among the widest fonts that a browser may choose."""
+    narrow = sum(letter in "ijl.,:;' " for letter in label)
+    wide = sum(letter in "%+=@#&mwMW" or not letter.isascii() for letter in label)
+    capitals = sum(letter.isupper() for letter in label)
+    return 7.7 * len(label) - 3.6 * narrow + 4.4 * wide + 1.6 * capitals
+
+
 def _element(tag: str, text: str = "", tip: str = "", **attributes: object) -> Markup:
     pairs = Markup("").join(
         Markup(' {}="{}"').format(name.rstrip("_"), f"{value:.1f}" if isinstance(value, float) else value)
@@ -74,18 +82,29 @@ class Chart:
 
     def __init__(self, description: str, x: Axis, y: Axis, *, x_title: str = "", width: int = 380, height: int = 220):
         self._description, self._x, self._y, self._width, self._height = description, x, y, width, height
-        self._left = 12 + _CHAR * max(len(label) for _, label in y.ticks)
-        self._right = width - max(_RIGHT, _CHAR * len(x.ticks[-1][1]) / 2 * (x.share(x.ticks[-1][0]) > 0.93))
+        self._left = 8 + max(_width_of(label) for _, label in y.ticks)
+        last_place, last_label = x.ticks[-1]
+        overhang = _width_of(last_label) / 2 if x.share(last_place) > 0.93 else 0
+        self._right = width - max(_RIGHT, overhang)
         self._bottom = height - (38.0 if x_title else 22.0)
         self._marks: list[Markup] = []
         for value, label in y.ticks:
             level = self._at((x.low, value))[1]
             self._marks.append(_element("path", class_="grid", d=f"M{self._left:.0f} {level:.1f}H{self._right:.0f}"))
             self._marks.append(_element("text", label, class_="y", x=self._left - 6, y=level + 4))
-        for value, label in x.ticks:
-            self._marks.append(_element("text", label, x=self._at((value, y.low))[0], y=self._bottom + 16))
+        self._label_x_axis()
         if x_title:
             self._marks.append(_element("text", x_title, x=(self._left + self._right) / 2, y=height - 5))
+
+    def _label_x_axis(self) -> None:
+        """A label is moved in from the chart's edge, and left out if it would run into the one before."""
+        free_from = 0.0
+        for value, label in self._x.ticks:
+            half = _width_of(label) / 2
+            middle = min(max(self._at((value, self._y.low))[0], half), self._width - half)
+            if middle - half >= free_from:
+                self._marks.append(_element("text", label, x=middle, y=self._bottom + 16))
+                free_from = middle + half + _GAP
 
     def _at(self, point: Point) -> Point:
         return (

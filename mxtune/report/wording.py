@@ -1,11 +1,6 @@
 """Sentences that the terminal, the pages and `emit` share."""
 
-from typing import TYPE_CHECKING
-
 from mxtune.results import Gain, MeasuredOn, Runtime
-
-if TYPE_CHECKING:  # pydantic is slow to import, and `diagnose trace` does not need it
-    from mxtune.runs.result import Result
 
 MEASURED_ON: dict[MeasuredOn, str] = {
     "tpu": "Measured on TPUs.",
@@ -19,6 +14,8 @@ _RUNTIMES: dict[Runtime, str] = {
     "open": "It ran on mxtune's open runtime, which follows what is known of libtpu's.",
     "libtpu": "It ran on libtpu's MegaScale runtime.",
 }
+_A_LOSS = -0.0005  # the least that does not round to 0.0%
+_TWICE = -0.95  # from about twice the time on, a factor reads better than a share
 
 NOT_STEP_TIME = (
     "This gain is in collective time, not step time: a job that hides its DCN traffic behind compute gains less."
@@ -35,34 +32,18 @@ def percent(share: float) -> str:
     return f"{share:.1%}".replace("-0.0%", "0.0%")
 
 
+def saved(gain: float) -> str:
+    """A gain as a share. A loss is spelt out, since nobody saves -200%."""
+    if gain <= _TWICE:
+        return f"{1 - gain:,.2f} times as long"
+    return f"{percent(-gain)} slower" if gain <= _A_LOSS else percent(gain)
+
+
 def interval(gain: Gain) -> str:
+    if gain.low <= _TWICE and gain.high < 0:
+        return f"{1 - gain.high:,.2f} to {saved(gain.low)}"
+    if gain.high <= _A_LOSS:
+        return f"{percent(-gain.high)} to {saved(gain.low)}"
+    if gain.low <= _A_LOSS:
+        return f"{saved(gain.low)} to {percent(gain.high)} faster"
     return f"{percent(gain.low)} to {percent(gain.high)}"
-
-
-def verdict_sentence(result: "Result") -> str:
-    """The verdict, in one sentence."""
-    gain, launches = result.gain, result.launches.confirm
-    time = "the job's time" if result.measured_on == "command" else "collective time"
-    if not result.candidate:
-        return "Keep your flags: no change to them is worth confirming."
-    if not launches:
-        return "Inconclusive: the candidate was not confirmed, so no gain is claimed."
-    if gain is None:
-        if result.verdict == "keep":
-            return "Keep your flags: the candidate failed in the confirmation."
-        return f"Inconclusive: {launches} confirming launches are too few for an interval{_more(result)}."
-    saving = f"{percent(gain.estimate)} of {time} (95% interval {interval(gain)}, from {launches} fresh launches)"
-    if result.verdict == "faster":
-        return f"Faster: the new flags save {saving}."
-    if result.verdict == "keep":
-        return f"Keep your flags: the candidate shows no gain worth having, saving {saving}."
-    return f"Inconclusive: the candidate may save {saving}{_more(result)}."
-
-
-def _more(result: "Result") -> str:
-    return f"; about {result.more_launches} more would settle it" if result.more_launches else ""
-
-
-def slower_sentence(result: "Result") -> str | None:
-    slower = [case.name for case in result.cases if case.slower]
-    return f"The candidate makes {', '.join(slower)} slower." if slower else None

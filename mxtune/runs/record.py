@@ -5,7 +5,7 @@ These records are the stored format. A field may be added with a default; any ot
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -17,9 +17,10 @@ from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.hosts.budget import MemoryBudget
 from mxtune.results import Failure, MeasuredOn, Measurement, PremapEvidence, Runtime
-from mxtune.runs.result import Result, StoredFlags
+from mxtune.runs.result import Confirmation, Differences, Result, StoredFlags
 from mxtune.search.problem import EarlierRun, Observation, Problem
 from mxtune.sweepfile.file import SweepFile, sweep_from_tables
+from mxtune.verdict.confirm import FEWEST, Design, first_release_design
 
 FORMAT = 1
 
@@ -36,10 +37,16 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Purpose:
-    """What a run is started for. A comparison is given its `candidate`, and a sweep searches for one."""
+    """What a run is started for. A comparison is given its `candidate`, and a sweep searches for one.
+
+    A comparison's candidate may have variables and an interpreter of its own, and `limit` is its gate's.
+    """
 
     kind: RunKind
     candidate: FlagSet | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    python: str | None = None
+    limit: float | None = None
 
 
 SWEEP = Purpose("sweep")
@@ -47,7 +54,10 @@ SWEEP = Purpose("sweep")
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """The run as a whole. `host_sets` lists the sets of hosts that it has had; `candidate` ends the search."""
+    """The run as a whole. `host_sets` lists the sets of hosts that it has had; `candidate` ends the search.
+
+    `design` is the confirmation's. A run without one was begun by the first release, and ends by that one's rule.
+    """
 
     id: str
     kind: RunKind
@@ -64,6 +74,9 @@ class Manifest:
     host_findings: tuple[Finding, ...] = ()
     search_findings: tuple[Finding, ...] = ()
     candidate: StoredFlags | None = None
+    differences: Differences = field(default_factory=Differences)
+    candidate_env_digest: str = ""
+    design: Design | None = None
     flag_shares: Mapping[str, float] = field(default_factory=dict)  # of the gain, as the search's model sees it
     earlier: tuple[EarlierRun, ...] | None = None  # what `learn_from` gave; None until it has been read
 
@@ -96,6 +109,10 @@ class Launch:
     @property
     def seconds(self) -> dict[str, float] | None:
         return self.measurement.seconds if self.measurement else None
+
+    @property
+    def is_baseline(self) -> bool:
+        return not self.changes and self.role != "candidate"
 
     def observation(self) -> Observation:
         return Observation(
@@ -138,6 +155,14 @@ class Run:
     @property
     def candidate(self) -> FlagSet:
         return self.manifest.candidate or FlagSet()
+
+    @property
+    def has_candidate(self) -> bool:
+        return bool(self.candidate or self.manifest.differences)
+
+    @property
+    def design(self) -> Design:
+        return self.manifest.design or first_release_design(self.sweep.search.confirm)
 
     def problem(self) -> Problem:
         problem = self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)
@@ -200,6 +225,8 @@ def read_run(path: Path) -> Run:
     if sweep.measured_on == "emulation" and manifest.runtime is None and "libtpu" in manifest.versions:
         manifest = replace(manifest, runtime="libtpu")  # a run that names no runtime is from when there was only one
         result = result and replace(result, runtime="libtpu")
+    if result and result.confirmation is None and result.launches.confirm:
+        result = _completed(result, launches, sweep.search.confirm)
     return Run(
         path=path,
         manifest=manifest,
@@ -208,6 +235,24 @@ def read_run(path: Path) -> Run:
         result=result,
         damaged=tuple(sorted({*damaged, *gaps})),
     )
+
+
+def _completed(result: Result, launches: Sequence[Launch], most: int) -> Result:
+    """A result of the first release, with what later ones also say. Its verdict and its figures stay as stored."""
+    confirmed = [launch for launch in launches if launch.counted and launch.role != "search"]
+    arms = [launch.role for launch in confirmed if launch.measurement]
+    failed = any(launch.failure for launch in confirmed)
+    return replace(
+        result,
+        slower=result.gain is not None and result.gain.high < 0 and len(arms) >= FEWEST and _has_slower_case(result),
+        candidate_failed=failed,
+        obstacle="the candidate failed in the confirmation" if failed else None,
+        confirmation=Confirmation(baseline=arms.count("baseline"), candidate=arms.count("candidate"), most=most),
+    )
+
+
+def _has_slower_case(result: Result) -> bool:
+    return any(case.slower for case in result.cases)
 
 
 def _times_all(launch: Launch, names: set[str]) -> bool:

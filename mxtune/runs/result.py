@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.results import Gain, MeasuredOn, Runtime
+from mxtune.verdict.confirm import FEWEST_OF_ARM
+from mxtune.verdict.decision import Decision, Stop
+from mxtune.verdict.gate import Gate, outcome_of
 
 
 def _flags_from_store(texts: object) -> FlagSet:
@@ -27,9 +30,13 @@ StoredFlags = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class ArmTimes:
-    """One case under one set of flags: medians over launches. Bandwidths are bytes per second and host."""
+    """One case in one arm: its time in a usual launch, and the plain mean over all launches once warm.
+
+    Bandwidths are bytes per second and host.
+    """
 
     seconds: float
+    mean_seconds: float | None = None
     first_call_seconds: float | None = None
     algorithm_bandwidth: float | None = None
     bus_bandwidth: float | None = None
@@ -60,11 +67,47 @@ class LaunchCounts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Confirmation:
+    """How many launches of each arm gave a time that was trusted, the `most` allowed, and why it stopped early."""
+
+    baseline: int
+    candidate: int
+    most: int
+    stopped_for: Stop | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Differences:
+    """What the candidate has of its own apart from flags: variables with secrets masked, and an interpreter.
+
+    `versions` are of the packages that it found with those.
+    """
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    python: str | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.env or self.python)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSaving:
+    """The most of the real job's step that a benchmark's gain could save."""
+
+    seconds: float
+    share: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
-    """A verdict, what it was measured on, and the flags to run with."""
+    """A verdict, what it was measured on, and the flags to run with.
+
+    `obstacle` is a clause on what, apart from noise, stood in the way of a claim. `limit` is the gate's, if any.
+    """
 
     measured_on: MeasuredOn
-    verdict: Literal["faster", "keep", "inconclusive"]
+    verdict: Decision
     gain: Gain | None
     baseline: StoredFlags
     candidate: StoredFlags
@@ -74,6 +117,30 @@ class Result:
     findings: tuple[Finding, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     runtime: Runtime | None = None
+    slower: bool = False
+    candidate_failed: bool = False
+    obstacle: str | None = None
+    confirmation: Confirmation | None = None
+    differences: Differences = field(default_factory=Differences)
+    from_logs: bool = False
+    limit: float | None = None
+    flag_shares: Mapping[str, float] = field(default_factory=dict)
+    step_saving: StepSaving | None = None
+
+    @property
+    def has_candidate(self) -> bool:
+        return bool(self.candidate or self.differences or self.from_logs)
+
+    @property
+    def gate(self) -> Gate | None:
+        """None unless a limit was given."""
+        if self.limit is None:
+            return None
+        if self.candidate_failed or not self.has_candidate:
+            return Gate(limit=self.limit, outcome="failed" if self.candidate_failed else "passed")
+        ran = self.confirmation
+        trusted = ran is not None and min(ran.baseline, ran.candidate) >= FEWEST_OF_ARM and not self.obstacle
+        return Gate(limit=self.limit, outcome=outcome_of(self.limit, self.gain, slower=self.slower, trusted=trusted))
 
     @property
     def recommended(self) -> FlagSet:
@@ -96,13 +163,23 @@ class Result:
             "measured_on": self.measured_on,
             "runtime": self.runtime,
             "verdict": self.verdict,
-            "gain": dataclasses.asdict(self.gain) if self.gain else None,
+            "slower": self.slower,
+            "gain": _json(self.gain),
+            "gate": _json(self.gate),
             "candidate": dict(self.candidate),
+            "differences": _json(self.differences),
+            "estimated_shares": dict(self.flag_shares),
+            "step_saving": _json(self.step_saving),
             "recommended": dict(self.recommended),
             "libtpu_init_args": self.libtpu_init_args,
             "launches": dataclasses.asdict(self.launches),
+            "confirmation": _json(self.confirmation),
             "more_launches": self.more_launches,
             "cases": [dataclasses.asdict(case) for case in self.cases],
             "findings": [finding.to_json() for finding in self.findings],
             "versions": dict(self.versions),
         }
+
+
+def _json(part: Gain | Gate | Differences | StepSaving | Confirmation | None) -> dict[str, Any] | None:
+    return None if part is None else dataclasses.asdict(part)

@@ -16,10 +16,12 @@ import tomli_w
 
 from mxtune.errors import InputError
 from mxtune.files import write_atomic
+from mxtune.masking import MASK, holds_secret, mask_text
 from mxtune.runs import record
 from mxtune.runs.record import SWEEP, Launch, Manifest, Purpose, Run
-from mxtune.runs.result import Result
+from mxtune.runs.result import Differences, Result
 from mxtune.sweepfile.file import SweepFile
+from mxtune.verdict.confirm import make_design
 
 _LOCK = ".lock"
 _RESOLVED = "resolved.toml"
@@ -81,6 +83,7 @@ def open_store(path: Path, sweep: SweepFile, name: str, purpose: Purpose = SWEEP
         if run and any(launch.counted for launch in run.launches):
             _refuse_change(run, sweep, purpose)
             store = Store(dataclasses.replace(run, sweep=sweep))
+            store.update(sweep=sweep.resolved())  # it means the same, but the first release masked fewer secrets
         else:  # nothing has been measured, so a mended sweep file may take the folder over
             store = Store(_new_run(path, sweep, name, purpose, run))
             store.update()
@@ -114,8 +117,15 @@ def _new_run(path: Path, sweep: SweepFile, name: str, purpose: Purpose, old: Run
         sweep=sweep.resolved(),
         env_digest=_digest(sweep.tables.env, run_id),
         candidate=purpose.candidate,
+        differences=Differences(env=masked(purpose.env), python=purpose.python),
+        candidate_env_digest=_digest(purpose.env, run_id),
+        design=make_design(sweep.search.confirm, stop_early=sweep.search.stop_early, limit=purpose.limit),
     )
     return Run(path=path, manifest=manifest, sweep=sweep, launches=old.launches if old else ())
+
+
+def masked(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: MASK if holds_secret(name, value) else mask_text(value) for name, value in env.items()}
 
 
 def _digest(env: Mapping[str, str], salt: str) -> str:
@@ -130,6 +140,10 @@ def _refuse_change(run: Run, sweep: SweepFile, purpose: Purpose) -> None:
         raise InputError(f"{run.path} was made by `mxtune {run.manifest.kind}`; name another --out")
     if purpose.kind == "compare" and purpose.candidate != run.candidate:
         raise InputError(f"{run.path} compares other flags ({run.candidate}); name another --out")
+    if purpose.python != run.manifest.differences.python:
+        raise InputError(f"{run.path} was started with another --python; give the same, or name another --out")
+    if run.manifest.candidate_env_digest != _digest(purpose.env, run.manifest.id):
+        raise InputError(f"{run.path} was started with another --env; give the same, or name another --out")
     change = next(_differences(run.sweep.resolved(), sweep.resolved(), ""), None)
     if not change and run.manifest.env_digest != _digest(sweep.tables.env, run.manifest.id):
         change = "a value under [env] differs"

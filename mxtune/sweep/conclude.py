@@ -1,74 +1,169 @@
 """From a run's launches to its result."""
 
 import dataclasses
+import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from mxtune.findings import Finding
+from mxtune.results import Gain, Measurement
 from mxtune.runs.record import Launch, Run
-from mxtune.runs.result import ArmTimes, CaseResult, LaunchCounts, Result
-from mxtune.verdict.confirm import Verdict, decide
-from mxtune.workload import Case
+from mxtune.runs.result import ArmTimes, CaseResult, Confirmation, LaunchCounts, Result, StepSaving
+from mxtune.sweep.run_findings import findings
+from mxtune.verdict.decision import Stop, Verdict, decide, reason_to_stop, warm_mean
+from mxtune.verdict.trust import ArmLaunch
+from mxtune.workload import Case, step_seconds
 
 
 def conclude(run: Run) -> Result:
     verdict = _verdict(run)
     counted = [launch for launch in run.launches if launch.counted]
+    slices = run.sweep.cluster.slices
+    cases = judged_cases(run.sweep.cases, verdict, slices) if verdict.trusted else case_results(run)
     return Result(
         measured_on=run.measured_on,
         verdict=verdict.decision,
         gain=verdict.gain,
+        slower=verdict.slower,
+        candidate_failed=verdict.candidate_failed,
+        obstacle=verdict.obstacle,
         baseline=run.sweep.baseline_flags,
         candidate=run.candidate,
+        differences=run.manifest.differences,
         launches=LaunchCounts(
             search=len(run.searched),
             confirm=len(run.confirmed),
             failed=sum(launch.failure is not None for launch in counted),
             repeated=len(run.launches) - len(counted),
         ),
-        cases=tuple(
-            dataclasses.replace(case, gain=verdict.case_gains.get(case.name), slower=case.name in verdict.slower_cases)
-            for case in case_results(run)
-        ),
+        confirmation=confirmation_of(verdict, run.design.most, stopped_for(run)) if run.confirmed else None,
+        cases=cases,
         more_launches=verdict.more_launches,
-        findings=tuple(findings(run)),
+        findings=(*verdict.findings, *findings(run)),
         versions=run.manifest.versions,
         runtime=run.manifest.runtime,
+        limit=run.design.limit,
+        flag_shares=run.manifest.flag_shares,
+        step_saving=_step_saving(run, verdict, cases),
     )
 
 
+def stopped_for(run: Run) -> Stop | None:
+    """Why the confirmation needs no more of its launches, if it does not."""
+    return reason_to_stop(run.sweep.cases, _arm_launches(run), run.design)
+
+
+def confirmation_of(verdict: Verdict, most: int, stop: Stop | None) -> Confirmation:
+    arms = [launch.arm for launch in verdict.trusted]
+    return Confirmation(baseline=arms.count("baseline"), candidate=arms.count("candidate"), most=most, stopped_for=stop)
+
+
 def _verdict(run: Run) -> Verdict:
-    if not run.candidate:
+    if not run.has_candidate:
         return Verdict(decision="keep")
-    if not (confirmed := run.confirmed):
+    if not run.confirmed:
         return Verdict(decision="inconclusive")
-    return decide(
-        run.sweep.cases,
-        [("candidate" if launch.role == "candidate" else "baseline", launch.seconds) for launch in confirmed],
-        [launch.hosts for launch in confirmed],
+    return decide(run.sweep.cases, _arm_launches(run), run.design)
+
+
+def _arm_launches(run: Run) -> list[ArmLaunch]:
+    launches = []
+    for launch in run.launches:
+        outcome = launch.failure or (launch.measurement if launch.counted else None)
+        if launch.role == "search" or outcome is None or (launch.failure and launch.failure.fatal):
+            continue
+        if isinstance(outcome, Measurement) and run.manifest.design is None:
+            outcome = _by_medians(outcome)
+        name = f"launch {launch.number}"
+        launches.append(
+            ArmLaunch(name=name, arm=launch.role, outcome=outcome, counted=launch.counted, hosts=launch.hosts)
+        )
+    return launches
+
+
+def _by_medians(measurement: Measurement) -> Measurement:
+    """As the release that began the run timed its launches."""
+    timings = {
+        name: dataclasses.replace(timing, judged_by="median", warm_from=0)
+        for name, timing in measurement.timings.items()
+    }
+    return dataclasses.replace(measurement, timings=timings)
+
+
+def _step_saving(run: Run, verdict: Verdict, cases: Sequence[CaseResult]) -> StepSaving | None:
+    if run.sweep.engine.own_job or verdict.decision != "faster" or verdict.gain is None:
+        return None
+    job = run.sweep.tables.job
+    baseline = {case.name: case.baseline.seconds for case in cases if case.baseline}
+    seconds = job.most_saved(step_seconds(run.sweep.cases, baseline), verdict.gain.estimate)
+    if seconds is None:
+        return None
+    return StepSaving(seconds=seconds, share=seconds / job.step if job.step else None)
+
+
+def judged_cases(cases: Sequence[Case], verdict: Verdict, slices: int) -> tuple[CaseResult, ...]:
+    """Each case's times in the launches that the verdict rests on, and its gain."""
+    baselines = [launch.measurement for launch in verdict.trusted if launch.arm == "baseline"]
+    candidates = [launch.measurement for launch in verdict.trusted if launch.arm == "candidate"]
+    results = []
+    for case in cases:
+        result = _case_result(case, baselines, candidates, slices)
+        if gain := verdict.case_gains.get(case.name):
+            result = _in_step_with(gain, result)
+        results.append(dataclasses.replace(result, slower=case.name in verdict.slower_cases))
+    return tuple(results)
+
+
+def _in_step_with(gain: Gain, case: CaseResult) -> CaseResult:
+    """Two medians of a few launches give a rougher ratio than the gain does. Move each half way, so that they agree."""
+    assert case.baseline
+    assert case.candidate
+    ratio = max(1 - gain.estimate, 1e-5)  # the gain is rounded to that
+    factor = math.sqrt(ratio * case.baseline.seconds / case.candidate.seconds)
+    baseline, candidate = _scaled(case.baseline, 1 / factor), _scaled(case.candidate, factor)
+    return dataclasses.replace(case, baseline=baseline, candidate=candidate, gain=gain)
+
+
+def _scaled(times: ArmTimes, factor: float) -> ArmTimes:
+    return dataclasses.replace(
+        times,
+        seconds=times.seconds * factor,
+        algorithm_bandwidth=times.algorithm_bandwidth and times.algorithm_bandwidth / factor,
+        bus_bandwidth=times.bus_bandwidth and times.bus_bandwidth / factor,
     )
 
 
 def case_results(run: Run) -> tuple[CaseResult, ...]:
     """Each case's times so far, with no claim."""
-    baselines = [launch for launch in run.confirmed or run.searched if not launch.changes]
+    baselines = [launch for launch in run.confirmed or run.searched if launch.is_baseline]
     candidates = [launch for launch in run.confirmed if launch.role == "candidate"]
-    return tuple(
-        CaseResult(
-            name=case.name,
-            op=case.op,
-            bytes=case.bytes,
-            calls=case.calls,
-            baseline=summarise(case, baselines, run.sweep.cluster.slices),
-            candidate=summarise(case, candidates, run.sweep.cluster.slices),
-        )
-        for case in run.sweep.cases
+    slices = run.sweep.cluster.slices
+    return tuple(_case_result(case, _measured(baselines), _measured(candidates), slices) for case in run.sweep.cases)
+
+
+def _case_result(
+    case: Case, baselines: Sequence[Measurement], candidates: Sequence[Measurement], slices: int
+) -> CaseResult:
+    return CaseResult(
+        name=case.name,
+        op=case.op,
+        bytes=case.bytes,
+        calls=case.calls,
+        baseline=_arm_times(case, baselines, slices),
+        candidate=_arm_times(case, candidates, slices),
     )
 
 
 def summarise(case: Case, launches: Sequence[Launch], slices: int) -> ArmTimes | None:
-    """Medians over the launches that worked. Bandwidths follow nccl-tests, summed over a host's devices."""
-    measurements = [launch.measurement for launch in launches if launch.measurement]
+    """Medians over the launches that worked."""
+    return _arm_times(case, _measured(launches), slices)
+
+
+def _measured(launches: Sequence[Launch]) -> list[Measurement]:
+    return [launch.measurement for launch in launches if launch.measurement]
+
+
+def _arm_times(case: Case, measurements: Sequence[Measurement], slices: int) -> ArmTimes | None:
+    """Bandwidths follow nccl-tests, summed over a host's devices."""
     if not measurements:
         return None
     timings = [measurement.timings[case.name] for measurement in measurements]
@@ -78,55 +173,8 @@ def summarise(case: Case, launches: Sequence[Launch], slices: int) -> ArmTimes |
     per_second = measurements[0].devices_per_host / seconds
     return ArmTimes(
         seconds=seconds,
+        mean_seconds=statistics.fmean(map(warm_mean, timings)),
         first_call_seconds=statistics.median(firsts) if firsts else None,
         algorithm_bandwidth=max(moved.bytes, moved.output_bytes(slices)) * per_second if case.op else None,
         bus_bandwidth=moved.sent_bytes(slices) * per_second if case.op else None,
     )
-
-
-def findings(run: Run) -> Iterator[Finding]:
-    """What bears on the verdict: the preflight's and the search's findings, and the baseline's symptoms."""
-    yield from run.manifest.findings
-    if not run.sweep.launcher.local:
-        hosts = run.manifest.host_findings
-        yield from (finding for finding in hosts if finding.severity == "problem" or finding.rule == "odd-host")
-    measured = [launch for launch in run.launches if launch.measurement]
-    first = next((launch for launch in measured if not launch.changes), None)
-    for finding in first.findings if first else ():
-        if finding.severity == "problem":
-            yield _seen_in_baseline(finding)
-    yield from (dataclasses.replace(finding, flags={}) for finding in run.manifest.search_findings)
-    yield from _caveats(run, measured)
-
-
-def _seen_in_baseline(finding: Finding) -> Finding:
-    """The symptom without its advice, which the search has overtaken and the verdict could contradict."""
-    symptom = finding.message.partition(". ")[0] if finding.flags else finding.message
-    return dataclasses.replace(finding, where=f"baseline, {finding.where}", message=symptom, flags={})
-
-
-def _caveats(run: Run, measured: Sequence[Launch]) -> Iterator[Finding]:
-    def note(rule: str, message: str) -> Finding:
-        return Finding(rule=rule, severity="note", where="sweep", message=message)
-
-    if run.measured_on != "cpu" and measured and not any(launch.echoed for launch in measured):
-        yield note(
-            "flags-unproven",
-            "no launch's output or logs held libtpu's echo of its flags, so nothing proves that they arrived",
-        )
-    if len({launch.hosts for launch in measured}) > 1:
-        yield note("hosts-changed", "the hosts changed during the run; timings were compared only within each set")
-    unsettled = [
-        case.name
-        for case in run.sweep.cases
-        if 2 * sum(not each.measurement.timings[case.name].settled for each in measured if each.measurement)
-        > len(measured)
-    ]
-    if unsettled:
-        yield note(
-            "unsettled",
-            f"in most launches the warm-up of {', '.join(unsettled)} reached its cap before timings settled;"
-            " raise the cap under [benchmark]",
-        )
-    if run.damaged:
-        yield note("records-lost", f"left out, being missing or damaged: {', '.join(run.damaged)}")

@@ -13,10 +13,13 @@ from mxtune.runs.record import MANIFEST, SWEEP, Purpose, Run, read_run
 from mxtune.runs.store import Store, open_store
 from mxtune.search.space import Space
 from mxtune.sweep import preflight, wiring
-from mxtune.sweep.conclude import conclude
+from mxtune.sweep.arms import candidate_engine, check_candidate
+from mxtune.sweep.conclude import conclude, stopped_for
 from mxtune.sweep.earlier import read_earlier
+from mxtune.sweep.host_setup import describe_setup
 from mxtune.sweep.launching import HeldHosts
-from mxtune.sweep.progress import Progress, describe_changes
+from mxtune.sweep.overwriting import overwrite_notes
+from mxtune.sweep.progress import Progress, describe_candidate
 from mxtune.sweep.searching import search_for_candidate
 from mxtune.sweepfile.file import SweepFile
 from mxtune.verdict.confirm import arms
@@ -32,6 +35,7 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
         raise InputError(f"{name}: search.confirm is {sweep.search.confirm}, too few to compare; set it to 12")
     if not (out / MANIFEST).exists():
         _prepare(sweep, _NO_RUN, out, say)  # so that a sweep which cannot start leaves no folder
+        candidate_engine(sweep, purpose)
         if purpose.kind == "sweep":
             read_earlier(sweep)
     try:
@@ -39,7 +43,7 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
             if store.run.result:
                 say(f"{out} is finished, so nothing is launched.")
             else:
-                _drive(store, say)
+                _drive(store, purpose, say)
             return store.run
     except OSError as error:
         raise SweepError(
@@ -52,7 +56,12 @@ def dry_run(sweep: SweepFile, out: Path) -> str:
     """What the launcher would submit, and what each launch would run."""
     run_id = read_run(out).manifest.id if (out / MANIFEST).exists() else _NO_RUN
     _, launcher = _prepare(sweep, run_id, out, lambda message: None)
-    return launcher.describe() + sweep.engine.describe(sweep.setup())
+    return launcher.describe() + describe_setup(sweep) + sweep.engine.describe(sweep.setup())
+
+
+def warn_of_overwriting(sweep: SweepFile, say: Say) -> None:
+    for note in overwrite_notes(sweep):
+        say(f"{note.where}: {note.message}")
 
 
 def _prepare(sweep: SweepFile, run_id: str, out: Path, say: Say) -> tuple[Engine, Launcher]:
@@ -63,10 +72,12 @@ def _prepare(sweep: SweepFile, run_id: str, out: Path, say: Say) -> tuple[Engine
     return parts
 
 
-def _drive(store: Store, say: Say) -> None:
+def _drive(store: Store, purpose: Purpose, say: Say) -> None:
     run = store.run
     engine, launcher = _prepare(run.sweep, run.manifest.id, run.path, say)
+    own_engine = candidate_engine(run.sweep, purpose)
     preflight.check_file(run)
+    warn_of_overwriting(run.sweep, say)
     if done := len(run.searched) + len(run.confirmed):
         say(f"Resuming {run.path} after {counted(done, 'launch')}.")
     try:
@@ -74,22 +85,27 @@ def _drive(store: Store, say: Say) -> None:
         if run.is_searching:
             hosts.hold()  # the search needs the hosts' libtpu release and memory
             search_for_candidate(store, hosts)
-        _confirm(store, hosts, say)
+        if own_engine:
+            check_candidate(store, own_engine, hosts.hold())
+        _confirm(store, hosts, own_engine, say)
         store.finish(conclude(store.run))
     finally:
         launcher.release()
 
 
-def _confirm(store: Store, hosts: HeldHosts, say: Say) -> None:
-    candidate, count = store.run.candidate, store.run.sweep.search.confirm
-    if not candidate or count < 2:
+def _confirm(store: Store, hosts: HeldHosts, own_engine: Engine | None, say: Say) -> None:
+    design = store.run.design
+    if not store.run.has_candidate or design.most < 2:
         return
-    say(f"Confirming in {count} fresh launches: {describe_changes(candidate)}.")
+    count = f"up to {design.most}" if len(design.looks) > 1 else design.most
+    say(f"Confirming in {count} fresh launches: {describe_candidate(store.run)}.")
     done = Counter(launch.role for launch in store.run.confirmed)
-    for arm in arms(count):
-        if any(launch.failure for launch in store.run.confirmed):
-            return  # flags that fail can never win, so further launches would be wasted
+    for arm in arms(design.most):
         if done[arm]:
             done[arm] -= 1
+        elif stopped_for(store.run):
+            return
+        elif arm == "candidate":
+            hosts.launch(arm, store.run.candidate, own_engine)
         else:
-            hosts.launch(arm, candidate if arm == "candidate" else FlagSet())
+            hosts.launch(arm, FlagSet())

@@ -23,6 +23,16 @@ def describe_changes(changes: FlagSet) -> str:
     return ", ".join(words) or "baseline"
 
 
+def describe_candidate(run: Run) -> str:
+    """All that sets it apart from the baseline."""
+    differences = run.manifest.differences
+    parts = [describe_changes(run.candidate)] if run.candidate else []
+    parts += [f"{name}={value}" for name, value in differences.env.items()]
+    if differences.python:
+        parts.append(f"the interpreter {differences.python}")
+    return ", ".join(parts)
+
+
 class Progress:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
@@ -40,8 +50,12 @@ class Progress:
         place = f"{stage} {done + (not launch.counted):>{len(str(total))}}/{total}"
         if launch.failure:
             blame = "lost to the cluster" if launch.failure.blameless else f"failed ({launch.failure.kind})"
-            if launch.counted or launch.failure.blameless:  # any other failure is about to be the sweep's error
+            goes_on = launch.counted or launch.failure.blameless or launch.failure.unexplained
+            if goes_on:  # any other failure is about to be the sweep's error
                 self.say(f"{place}  {what}: {blame}: {launch.failure.message}")
+            return
+        if not launch.counted:
+            self.say(f"{place}  the baseline ran, so the cluster works")
             return
         total_seconds = step_seconds(run.sweep.cases, launch.seconds or {})
         typical = statistics.median(each.wall_seconds for each in run.launches if each.measurement)

@@ -1,38 +1,92 @@
-"""The confirmation: a fixed number of fresh launches, and the verdict that they support."""
+"""The confirmation's design, fixed before its first launch: the order of the arms, the looks, and their bounds.
+
+It is a group sequential design with Haybittle-Peto bounds. The launches are judged only at a few *looks*. Those before
+the last share a small chance of a false claim, so that the last is judged as a fixed count would be. By the union
+bound, a false `faster` has a chance of at most EARLY_DOUBT + DOUBT under the noise model, and so has a false `slower`.
+Each look's interval leaves out that look's doubt on each side. These are Jennison and Turnbull's repeated confidence
+intervals: all of them hold the truth at once with a chance of 1 - 2 (EARLY_DOUBT + DOUBT), wherever the run stops.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
 
-from mxtune.results import Gain
-from mxtune.verdict.shift import Comparison, Shift, estimate_shift, permutation_p
-from mxtune.workload import Case, step_seconds
-
 Arm = Literal["baseline", "candidate"]
 
-TYPICAL_NOISE = 0.054  # between launches on real slices
-DOUBT = 0.007  # `faster` allows this chance that there is no gain, under the noise model...
-PERMUTATION_LEVEL = 1 / 30  # ...and this one under no model at all
-TAIL = 0.015  # left out on each side of the 95% interval: less than 2.5%, since no noise fits the model exactly
+TYPICAL_NOISE = 0.054  # the deviation between launches, in a public sweep on real slices
+DOUBT = 0.007  # the chance of a false claim at the last look: well under the 2% promised, as no noise fits the model
+EARLY_DOUBT = 0.006  # and at all earlier looks together: 0.002 each, of the three that 12 launches have
+FIXED_TAIL = 0.015  # left out on each side of a fixed count's 95% interval: under 2.5%, for the same reason
+PERMUTATION_LEVEL = 1 / 30  # a claim must also pass a test that assumes nothing; 7 launches can reach 1/35
+# The model suspects the first launch, which is the baseline's, of being cold. Where it was not, that favours a false
+# `slower`. These two bring that back under 2% in the benchmark, at the price of one more launch to show a loss.
+LOSS_DOUBT_SHARE = 0.4
+LOSS_PERMUTATION_LEVEL = 1 / 60
+FUTILE_POWER = 0.1  # an answer is out of reach if the remaining launches would give it less often than this
 SMALLEST_GAIN = 0.01  # less is not worth a change of flags
-WORTH_PURSUING = 0.05  # `keep` rules out a gain this large
-FEWEST = 8  # the fewest launches, in whole pairs, that can pass the permutation test
-MOST_ADVISED = 1000
+SLOW_LAUNCH = 1.5  # times its arm's usual launch: far past real slices' noise, and their cold start of 15%
+FEWEST_OF_ARM = 3  # nothing is claimed on fewer launches of either arm
+FEWEST = 2 * FEWEST_OF_ARM
+FEWEST_EARLY = 7  # launches of two speeds put 3 wholly ahead of 3 by chance 1 time in 64, which is most of the 2%
+
+_NORMAL = NormalDist()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
-    """The confirmation's decision. `more_launches` is about how many more would settle an inconclusive one."""
+class Look:
+    """A judgement after so many `launches`.
 
-    decision: Literal["faster", "keep", "inconclusive"]
-    gain: Gain | None = None
-    case_gains: Mapping[str, Gain] = field(default_factory=dict)
-    slower_cases: tuple[str, ...] = ()
-    more_launches: int | None = None
+    A claim may leave a chance of `doubt` that it is false, and 0 allows none. The interval leaves out `tail` each side.
+    """
+
+    launches: int
+    doubt: float
+    tail: float
+    early: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """The looks, in order. `limit` is the loss that a gate was asked to allow, as a share of the baseline's time."""
+
+    looks: tuple[Look, ...]
+    limit: float | None = None
+
+    @property
+    def most(self) -> int:
+        return self.looks[-1].launches
+
+    def look_for(self, launches: int) -> Look:
+        """The look at this count of launches, or the next one."""
+        return next((look for look in self.looks if look.launches >= launches), self.looks[-1])
+
+
+def make_design(most: int, *, stop_early: bool = True, limit: float | None = None) -> Design:
+    """For 12 launches, it looks after 6, 7, 8, 10 and 12. The first of those can stop only for futility."""
+    early = _early_counts(most) if stop_early else []
+    if not early:
+        return Design(looks=(Look(launches=most, doubt=DOUBT, tail=FIXED_TAIL),), limit=limit)
+    share = EARLY_DOUBT / max(3, len(early) - 1)
+    looks = [
+        Look(launches=count, doubt=share if count >= FEWEST_EARLY else 0, tail=share, early=True) for count in early
+    ]
+    return Design(looks=(*looks, Look(launches=most, doubt=DOUBT, tail=DOUBT)), limit=limit)
+
+
+def first_release_design(most: int) -> Design:
+    """The rule of runs that store no design: a fixed count, and no claim on fewer than 7 launches."""
+    return Design(looks=(Look(launches=most, doubt=DOUBT if most >= 7 else 0, tail=FIXED_TAIL),))
+
+
+def _early_counts(most: int) -> list[int]:
+    """6, 7 and 8, then about a quarter more each time, in whole pairs."""
+    counts = [FEWEST, FEWEST_EARLY, FEWEST_EARLY + 1]
+    while counts[-1] < most:
+        counts.append(2 * round(1.25 * counts[-1] / 2))
+    return [count for count in counts if count < most]
 
 
 def arms(count: int) -> list[Arm]:
@@ -40,82 +94,55 @@ def arms(count: int) -> list[Arm]:
     return ["candidate" if number % 4 in (1, 2) else "baseline" for number in range(count)]
 
 
-def decide(
-    cases: Sequence[Case], launches: Sequence[tuple[Arm, Mapping[str, float] | None]], hosts: Sequence[int] = ()
-) -> Verdict:
-    """The verdict on launches in their order. None is a failed launch. `hosts` numbers each one's set of hosts."""
-    failed = any(arm == "candidate" and seconds is None for arm, seconds in launches)
-    groups = hosts or [0] * len(launches)
-    ran = [
-        (number, arm, seconds, group)
-        for number, ((arm, seconds), group) in enumerate(zip(launches, groups, strict=True))
-        if seconds is not None
-    ]
-    both = {group for *_, group in ran if len({arm for _, arm, _, other in ran if other == group}) == 2}
-    if not (ran := [launch for launch in ran if launch[3] in both]):
-        return Verdict(decision="keep") if failed else Verdict(decision="inconclusive", more_launches=FEWEST)
+def errors_to_claim(doubt: float = DOUBT) -> float:
+    """How many standard errors an estimate must lie from a bound, were the noise known."""
+    return _NORMAL.inv_cdf(1 - doubt)
 
-    def compare(times: Sequence[float]) -> Comparison:
-        return Comparison(
-            logs=np.log(np.clip(times, 1e-12, 1e12)),
-            candidate=np.array([arm == "candidate" for _, arm, _, _ in ran]),
-            order=np.array([number for number, *_ in ran], dtype=float),
-            hosts=np.array([group for *_, group in ran]),
-        )
 
-    total = compare([step_seconds(cases, seconds) for _, _, seconds, _ in ran])
-    shift = estimate_shift(total)
-    gain = _gain(shift)
-    faster = gain.estimate >= SMALLEST_GAIN and shift.quantile(1 - DOUBT) < 0
-    proven = faster and permutation_p(total) <= PERMUTATION_LEVEL
-    if gain.estimate >= SMALLEST_GAIN and not proven:  # the interval must not claim what the tests do not
-        gain = Gain(estimate=gain.estimate, low=min(gain.low, 0.0), high=gain.high)
+def least_hopeful(done: int, most: int) -> float:
+    """The fewest standard errors that an estimate may lie past a bound, and still be worth the remaining launches.
 
-    shifts = {
-        case.name: estimate_shift(compare([each[case.name] for _, _, each, _ in ran])) if len(cases) > 1 else shift
-        for case in cases
-    }
-    enough = len(ran) >= 4
-    decision: Literal["faster", "keep", "inconclusive"] = "inconclusive"
-    if failed or (enough and gain.estimate < SMALLEST_GAIN and gain.high < WORTH_PURSUING):
-        decision = "keep"
-    elif proven:
-        decision = "faster"
-    return Verdict(
-        decision=decision,
-        gain=gain,
-        case_gains={name: _gain(each) for name, each in shifts.items()},
-        slower_cases=tuple(name for name, each in shifts.items() if enough and _slower(each, len(cases))),
-        more_launches=_more_launches(shift, len(ran)) if decision == "inconclusive" else None,
-    )
+    With z such errors after a share t of the launches, the last look passes its bound c with the predictive power
+    Phi((z - c sqrt(t)) / sqrt(1 - t)). This is the z at which that equals FUTILE_POWER.
+    """
+    share = done / most
+    return errors_to_claim() * math.sqrt(share) + _NORMAL.inv_cdf(FUTILE_POWER) * math.sqrt(1 - share)
+
+
+def least_early_gain(candidates: int) -> float:
+    """The least gain that may stop early: one that would outlast a slow launch, which few launches may have missed."""
+    return (SLOW_LAUNCH - 1) / candidates
 
 
 def smallest_gain(count: int, noise: float = TYPICAL_NOISE) -> float | None:
     """The gain that `count` launches confirm about four times in five. None if they are too few for any claim."""
-    if math.comb(max(count, 0), max(count, 0) // 2) * PERMUTATION_LEVEL < 1:
+    if count < FEWEST:
         return None
-    return max(SMALLEST_GAIN, -math.expm1(-_errors_needed(count) * 2 * noise / math.sqrt(count)))
+    errors = (errors_to_claim() + _NORMAL.inv_cdf(0.8)) * _price_of_noise(count)
+    return max(SMALLEST_GAIN, -math.expm1(-errors * 2 * noise / math.sqrt(count)))
 
 
-def _errors_needed(count: int) -> float:
-    """How many standard errors a gain must be. The factor pays for learning the noise from the same launches."""
-    return (NormalDist().inv_cdf(1 - DOUBT) + NormalDist().inv_cdf(0.8)) * (1 + 3 / count)
+def expected_launches(most: int, gain: float, *, stop_early: bool = True, noise: float = TYPICAL_NOISE) -> float:
+    """About how many launches a confirmation spends if the candidate truly saves `gain`, under normal noise."""
+    design = make_design(most, stop_early=stop_early)
+    logs = np.random.default_rng(0).normal(0, noise, (2000, most))
+    candidate = np.array(arms(most)) == "candidate"
+    spent = np.full(len(logs), most)
+    for look in reversed(design.looks[:-1]):
+        done = look.launches
+        ours, theirs = logs[:, :done][:, candidate[:done]], logs[:, :done][:, ~candidate[:done]]
+        lead = theirs.mean(axis=1) - ours.mean(axis=1) - math.log1p(-gain)
+        variance = (ours.var(axis=1) * ours.shape[1] + theirs.var(axis=1) * theirs.shape[1]) / (done - 2)
+        errors = lead / np.sqrt(variance * (1 / ours.shape[1] + 1 / theirs.shape[1]))
+        stops = abs(errors) < least_hopeful(done, most)
+        if look.doubt:
+            clear = abs(errors) > errors_to_claim(look.doubt) * _price_of_noise(done)
+            large = -np.expm1(-lead) >= least_early_gain(ours.shape[1])
+            stops |= clear & (large | ((lead < 0) & (done > FEWEST_EARLY)))
+        spent[stops] = done
+    return float(spent.mean())
 
 
-def _gain(shift: Shift) -> Gain:
-    estimate, low, high = (round(-math.expm1(shift.quantile(share)), 5) + 0.0 for share in (0.5, 1 - TAIL, TAIL))
-    return Gain(estimate=estimate, low=low, high=high)
-
-
-def _slower(shift: Shift, cases: int) -> bool:
-    """The chance of a false alarm is shared out among the cases."""
-    return shift.quantile(0.5) > SMALLEST_GAIN and shift.quantile(0.025 / cases) > 0
-
-
-def _more_launches(shift: Shift, done: int) -> int:
-    """How many more, in whole ABBA blocks, would settle it if the estimate and the noise stayed as they are."""
-    gain = -shift.quantile(0.5)
-    margin = gain if gain >= SMALLEST_GAIN else WORTH_PURSUING - gain
-    error = (shift.quantile(0.84) - shift.quantile(0.16)) / 2
-    needed = max(FEWEST, done * (NormalDist().inv_cdf(1 - DOUBT) * 1.2 * error / margin) ** 2)
-    return min(MOST_ADVISED, 4 * max(1, math.ceil((needed - done) / 4)))
+def _price_of_noise(count: int) -> float:
+    """Errors are this much wider because the noise is learnt from the same launches: near Student's t over z."""
+    return 1 + 3 / count

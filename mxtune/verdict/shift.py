@@ -1,4 +1,12 @@
-"""How far one arm's log times lie from the other's, when some launches are slow for reasons of their own."""
+"""How far one arm's log times lie from the other's, when some launches are slow for reasons of their own.
+
+The model of launch i, at a time t_i that runs from -1/2 to 1/2:
+
+    log(seconds_i) = level[hosts_i] + shift * is_candidate_i + drift * noise * t_i + error_i
+
+The error is Normal(0, noise) in a usual launch, an exponential delay in a slow one, and Cauchy in a stray one. The
+levels and the shift have flat priors. The posterior of the shift is summed over a grid of all the rest.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,14 +17,15 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-NOISES = np.geomspace(0.0005, 2, 38)  # standard deviations of log time
-NOISE_PRIOR = (math.log(0.04), 1.3)  # the mean and deviation of their log
-DRIFTS = np.linspace(-6, 6, 9)  # from the first launch to the last, in units of the noise
-DRIFT_PRIOR = 2.0
-SLOW_SHARE, COLD_SHARE = 0.08, 0.5  # the chance that any launch is slow, and that the first on its hosts is
-SLOWNESS = 0.25  # the mean delay of a slow launch, in log time
-STRAY_SHARE = 0.002  # the chance of a launch far off on either side
-STEPS = 24  # grid points on each side of an arm's middle
+NOISES = np.geomspace(0.0005, 2, 38)  # the grid of standard deviations of log time, a quarter apart
+NOISE_PRIOR = (math.log(0.04), 1.3)  # of their log: near real slices' 5.4%, and 0.3% to 50% within two deviations
+DRIFTS = np.linspace(-6, 6, 9)  # the grid of drifts from the first launch to the last, in units of the noise
+DRIFT_PRIOR = 2.0  # their deviation: assumed, as nothing public measures drift
+SLOW_SHARE = 0.08  # the chance that any launch is slow: assumed, about one in a confirmation
+COLD_SHARE = 0.5  # and that the first on its hosts is: it was 15% slow in a public sweep, and may as well not be
+SLOWNESS = 0.25  # the mean delay of a slow launch, in log time: assumed, somewhat over that cold start
+STRAY_SHARE = 0.002  # the chance of a launch far off on either side: small, but it keeps one from ruling the fit
+STEPS = 24  # grid points on each side of an arm's middle, each about 0.6 of its standard error
 EXACT_LIMIT = 20_000  # with more ways to relabel the launches, a sample of this many stands in
 
 
@@ -32,6 +41,22 @@ class Comparison:
     def groups(self) -> list[NDArray[np.intp]]:
         return [np.flatnonzero(self.hosts == group) for group in np.unique(self.hosts)]
 
+    def delays(self) -> Floats:
+        """How far each log time lies above the middle of its own arm, on its own hosts."""
+        delays = self.logs.copy()
+        for rows in self.groups():
+            for own in (rows[self.candidate[rows]], rows[~self.candidate[rows]]):
+                delays[own] -= _middle(self.logs[own])
+        return delays
+
+    def ratio_of_means(self, seconds: Floats) -> float:
+        """The candidate's plain mean over the baseline's. Each set of hosts weighs the same in both."""
+        totals = np.zeros(2)
+        for rows in self.groups():
+            chosen = self.candidate[rows]
+            totals += len(rows) * np.array([seconds[rows[chosen]].mean(), seconds[rows[~chosen]].mean()])
+        return float(totals[0] / totals[1])
+
 
 @dataclass(frozen=True)
 class Shift:
@@ -42,6 +67,11 @@ class Shift:
 
     def quantile(self, share: float) -> float:
         return float(np.interp(share, self.cumulative, self.points))
+
+    @property
+    def error(self) -> float:
+        """The standard error, read from the quantiles that lie one deviation out in a normal distribution."""
+        return (self.quantile(0.84) - self.quantile(0.16)) / 2
 
 
 def estimate_shift(data: Comparison) -> Shift:
@@ -74,7 +104,10 @@ def estimate_shift(data: Comparison) -> Shift:
 
 
 def permutation_p(data: Comparison) -> float:
-    """The share of relabellings, within each set of hosts, that favour the candidate at least as much."""
+    """The share of relabellings, within each set of hosts, that favour the candidate at least as much.
+
+    To ask the same of the baseline, swap the arms.
+    """
     groups = data.groups()
     logs = data.logs.copy()
     for rows in groups:
@@ -91,6 +124,24 @@ def permutation_p(data: Comparison) -> float:
         for rows in groups:
             labels[1:, rows] = rng.permuted(labels[1:, rows], axis=1)
     return float(np.mean(_lead(logs, labels) >= _lead(logs, data.candidate[None]) - 1e-12))
+
+
+def student_p(data: Comparison) -> float:
+    """The one-sided p of Student's t test that the candidate is faster, with each set of hosts as a block."""
+    from scipy.special import stdtr  # slow to import, and only an early stop needs it
+
+    lead = weights = squares = 0.0
+    for rows in data.groups():
+        ours, theirs = data.logs[rows[data.candidate[rows]]], data.logs[rows[~data.candidate[rows]]]
+        weight = 1 / (1 / len(ours) + 1 / len(theirs))
+        lead += weight * (theirs.mean() - ours.mean())
+        weights += weight
+        squares += len(ours) * ours.var() + len(theirs) * theirs.var()
+    freedom = len(data.logs) - 2 * len(data.groups())
+    if freedom < 1:
+        return 1.0
+    error = math.sqrt(squares / freedom / weights) + 1e-12
+    return float(stdtr(freedom, -lead / weights / error))
 
 
 def _lead(logs: Floats, labels: NDArray[np.bool_]) -> Floats:

@@ -62,7 +62,7 @@ def test_a_sweep_writes_a_page_with_the_verdict_on_top(visit, run, width):
     assert page.inner_text("#measured-on").startswith("Not measured on TPUs")
     assert shlex.split(page.inner_text("#flags")) == ["export", f"LIBTPU_INIT_ARGS={result.libtpu_init_args}"]
     assert page.locator("#flags").bounding_box()["y"] < 800
-    assert page.locator("svg[aria-label='Time of each confirming launch'] circle").count() == 12
+    assert page.locator("svg[aria-label='Time of each confirming launch'] circle").count() == result.launches.confirm
     assert page.locator("svg[aria-label='Time of each search launch'] circle").count() == result.launches.search
     assert page.locator("svg[aria-label='Bus bandwidth against size'] circle").count() == 4
     assert page.locator("svg[aria-label='First call against steady state'] rect").count() == 4

@@ -14,21 +14,23 @@ def test_a_real_gain_is_found_and_confirmed_in_abba_order(cli, tmp_path):
     done = cli("sweep", command_sweep(tmp_path, baseline=FUSION), "--out", tmp_path / "run", "--json")
     result = done.json
     assert (done.returncode, result["version"], result["measured_on"], result["verdict"]) == (0, 1, "command", "faster")
-    assert result["gain"]["low"] < 0.4 < result["gain"]["high"] < 0.43
+    assert result["gain"]["low"] < 0.4 < result["gain"]["high"] < 0.45
     assert result["candidate"] == result["recommended"] == {SHARD: FAST_SHARD}
     assert result["libtpu_init_args"] == f"{FUSION} --{SHARD}={FAST_SHARD}"
     strings = launched(tmp_path)
-    assert len(strings) == result["launches"]["search"] + 12
+    assert len(strings) == result["launches"]["search"] + 7
     assert strings[0] == FUSION
     assert all(FUSION in string for string in strings)
-    assert "".join("A" if string == FUSION else "B" for string in strings[-12:]) == "ABBA" * 3
+    assert "".join("A" if string == FUSION else "B" for string in strings[-7:]) == "ABBAABB"
     assert "left)" in done.stderr
 
 
-def test_a_finished_run_launches_nothing_and_prints_the_same(cli, tmp_path):
+def test_a_finished_run_launches_nothing_and_says_so_beside_the_same_result(cli, tmp_path):
     arguments = ("sweep", command_sweep(tmp_path, confirm=4), "--out", tmp_path / "run")
     first, count = cli(*arguments), len(launched(tmp_path))
-    assert cli(*arguments).stdout == first.stdout
+    again = cli(*arguments).stdout.splitlines()
+    (headline,) = set(first.stdout.splitlines()) - set(again)
+    assert any(line.startswith(headline.partition(". ")[0]) and "Nothing was launched" in line for line in again)
     assert len(launched(tmp_path)) == count
 
 
@@ -64,7 +66,7 @@ def test_compare_confirms_alone(cli, tmp_path):
         "compare", command_sweep(tmp_path), "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json"
     )
     assert done.json["verdict"] == "faster"
-    assert done.json["launches"] == {"search": 0, "confirm": 12, "failed": 0, "repeated": 0}
+    assert done.json["launches"] == {"search": 0, "confirm": 7, "failed": 0, "repeated": 0}
     other = cli("compare", tmp_path / "job.toml", "--flags", f"--{SHARD}=1048576", "--out", tmp_path / "run")
     assert (other.returncode, "compares other flags" in other.stderr) == (2, True)
 

@@ -1,20 +1,47 @@
+"""The design, and the verdict on times alone."""
+
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
-from benchmarks.verdicts import rates, times_of, verdict_on
-from mxtune.verdict.confirm import arms, decide, smallest_gain
+from benchmarks.verdict_jobs import JOB, STORIES, V6E, launches_of, times_of
+from benchmarks.verdicts import EARLY, FIXED, confirm, rates
+from mxtune.results import Measurement, Timing
+from mxtune.verdict.confirm import (
+    DOUBT,
+    EARLY_DOUBT,
+    arms,
+    expected_launches,
+    first_release_design,
+    make_design,
+    smallest_gain,
+)
+from mxtune.verdict.decision import decide
+from mxtune.verdict.gate import parse_limit
+from mxtune.verdict.shift import Comparison, student_p
+from mxtune.verdict.trust import ArmLaunch
 from mxtune.workload import Case
 
-JOB = (Case(name="job"),)
 WOBBLE = np.array([1.03, 0.98, 1.04, 0.95, 1.01, 0.96, 1.02, 1.06, 0.97, 1.0, 1.05, 0.99])
+QUIET = WOBBLE**0.1
 
 
-def launches_of(times):
-    return [(arm, time and {"job": time}) for arm, time in zip(arms(len(times)), times, strict=True)]
+def verdict_on(times):
+    return decide(JOB, launches_of(times), make_design(len(times), stop_early=False))
+
+
+def rules(verdict):
+    return {finding.rule for finding in verdict.findings}
+
+
+def by_case(rows):
+    measurements = [Measurement(timings={name: Timing(samples=(time,)) for name, time in row.items()}) for row in rows]
+    return [ArmLaunch(name=str(at), arm=arm, outcome=measurements[at]) for at, arm in enumerate(arms(len(rows)))]
 
 
 def test_arms_go_abba():
@@ -22,15 +49,69 @@ def test_arms_go_abba():
     assert arms(0) == []
 
 
+@given(st.integers(2, 1000))
+def test_a_design_ends_at_the_most_and_spends_no_more_doubt_than_it_has(most):
+    looks = make_design(most).looks
+    counts = [look.launches for look in looks]
+    assert (counts, counts[-1]) == (sorted(set(counts)), most)
+    assert sum(look.doubt for look in looks) <= DOUBT + EARLY_DOUBT + 1e-12
+    assert all(look.launches >= 7 for look in looks[:-1] if look.doubt)
+    assert [look.launches for look in make_design(most, stop_early=False).looks] == [most]
+
+
 def test_a_clear_gain_is_faster():
     verdict = verdict_on(times_of(WOBBLE, 0.3))
-    assert (verdict.decision, verdict.more_launches, verdict.slower_cases) == ("faster", None, ())
+    assert (verdict.decision, verdict.more_launches, verdict.slower, verdict.slower_cases) == (
+        "faster",
+        None,
+        False,
+        (),
+    )
     assert 0.24 < verdict.gain.low < 0.3 < verdict.gain.high < 0.36
 
 
-def test_a_clear_loss_is_keep():
+def test_a_clear_loss_is_keep_and_slower():
     verdict = verdict_on(times_of(WOBBLE, -0.3))
-    assert (verdict.decision, verdict.slower_cases) == ("keep", ("job",))
+    assert (verdict.decision, verdict.slower, verdict.slower_cases) == ("keep", True, ("job",))
+
+
+@pytest.mark.parametrize(
+    ("factors", "gain", "spent", "decision"),
+    [(WOBBLE, 0.3, 7, "faster"), (WOBBLE, -2, 8, "keep"), (WOBBLE, 0, 6, "inconclusive"), (QUIET, 0, 6, "keep")],
+)
+def test_a_clear_answer_stops_early(factors, gain, spent, decision):
+    verdict, launches = confirm(launches_of(times_of(factors, gain)), EARLY)
+    assert (launches, verdict.decision, verdict.slower) == (spent, decision, gain < 0)
+    assert verdict.gain.low < gain < verdict.gain.high
+
+
+@pytest.mark.parametrize("gain", [0.02, 0.05, 0.09])
+def test_a_gain_that_one_slow_launch_would_undo_takes_every_launch(gain):
+    verdict, launches = confirm(launches_of(times_of(QUIET, gain)), EARLY)
+    assert (verdict.decision, launches) == ("faster", 12)
+
+
+@pytest.mark.parametrize("slow", [[1, 2], [2, 9], [5, 6], [6, 10], [9, 10], [10]])
+def test_slow_launches_that_undo_a_gain_are_never_faster_wherever_they_fall(slow):
+    times = times_of(QUIET, 0.05)
+    times[slow] = 2.5
+    verdict, launches = confirm(launches_of(times), EARLY)
+    assert (verdict.decision, launches, "slow-launches" in rules(verdict)) == ("inconclusive", 12, True)
+    assert verdict.gain.low < -0.2
+
+
+def test_a_slow_launch_of_the_candidate_forbids_an_early_win():
+    times = times_of(QUIET, 0.6)
+    times[2] *= 1.6
+    verdict, launches = confirm(launches_of(times), EARLY)
+    assert (verdict.decision, launches, "slow-launches" in rules(verdict)) == ("faster", 12, True)
+
+
+def test_a_gate_goes_on_until_the_loss_is_beyond_its_limit():
+    launches = launches_of(times_of(WOBBLE**0.5, -0.17))
+    (_, free), (verdict, gated) = (confirm(launches, make_design(12, limit=limit)) for limit in (None, 0.1))
+    assert free < gated
+    assert verdict.gain.high < -0.1
 
 
 def test_a_gain_within_the_noise_says_how_many_more_launches():
@@ -43,90 +124,114 @@ def test_a_gain_within_the_noise_says_how_many_more_launches():
 
 @pytest.mark.parametrize(("gain", "decision"), [(0, "keep"), (0.002, "keep"), (0.02, "faster"), (0.9, "faster")])
 def test_ties_and_no_noise(gain, decision):
-    verdict = verdict_on(times_of(np.ones(12), gain))
+    verdict, _ = confirm(launches_of(times_of(np.ones(12), gain)), EARLY)
     assert verdict.decision == decision
     assert verdict.gain.estimate == pytest.approx(gain, abs=0.001)
     assert verdict.gain.low <= gain <= verdict.gain.high
 
 
 @pytest.mark.parametrize("slow", [[1], [1, 6], [0], [0, 3], [0, 5]])
-def test_slow_launches_neither_hide_a_gain_nor_make_one(slow):
+def test_slow_launches_neither_hide_a_large_gain_nor_make_one(slow):
     factors = WOBBLE.copy()
     factors[slow] *= 1.7
-    assert verdict_on(times_of(factors, 0.25)).decision == "faster"
-    assert verdict_on(factors).decision != "faster"
+    assert confirm(launches_of(times_of(factors, 0.25)), EARLY)[0].decision == "faster"
+    verdict, _ = confirm(launches_of(factors), EARLY)
+    assert (verdict.decision == "faster", verdict.slower) == (False, False)
 
 
 def test_drift_is_no_gain():
-    assert verdict_on(np.linspace(1.3, 1, 12)).decision != "faster"
+    assert confirm(launches_of(np.linspace(1.3, 1, 12)), EARLY)[0].decision != "faster"
 
 
-@pytest.mark.parametrize("count", range(10))
-def test_too_few_launches_make_no_claim(count):
-    verdict = decide(JOB, launches_of(times_of(WOBBLE[:count], 0.5).tolist()))
-    assert (verdict.decision == "faster") == (count >= 7) == (smallest_gain(count) is not None)
-    assert (verdict.gain is None) == (count < 2)
-    if count < 7:
-        assert verdict.decision == "inconclusive"
-        assert count + verdict.more_launches >= 7
+@pytest.mark.parametrize("count", range(1, 10))
+def test_no_claim_on_fewer_than_three_launches_of_each_arm(count):
+    gain, loss = (verdict_on(times_of(WOBBLE[:count], gain)) for gain in (0.5, -1))
+    assert (gain.decision == "faster") == loss.slower == (count >= 6) == (smallest_gain(count) is not None)
+    assert (gain.gain is None) == (count < 2)
+    if count < 6:
+        assert (gain.decision, count + gain.more_launches >= 6) == ("inconclusive", True)
 
 
-def test_a_candidate_that_failed_never_wins():
-    times = times_of(WOBBLE, 0.5).tolist()
-    assert decide(JOB, launches_of([*times[:10], None, times[11]])).decision == "keep"
-    assert decide(JOB, launches_of([1.0, None])) == decide(JOB, launches_of([None, None]))
-    assert decide(JOB, launches_of([1.0, None])).decision == "keep"
-    assert decide(JOB, launches_of([None, *times[1:]])).decision == "faster"
+def test_the_first_release_claimed_nothing_on_six_launches():
+    launches = launches_of(times_of(WOBBLE[:6], 0.5))
+    assert decide(JOB, launches, first_release_design(6)).decision == "inconclusive"
 
 
 def test_launches_are_compared_within_a_set_of_hosts():
+    def on_hosts(times, hosts):
+        launches = [replace(launch, hosts=each) for launch, each in zip(launches_of(times), hosts, strict=True)]
+        return confirm(launches, EARLY)[0]
+
     hosts = [0] * 5 + [1] * 7
     factors = WOBBLE * (1 + np.array(hosts))
-    verdict = decide(JOB, launches_of(times_of(factors, 0.2).tolist()), hosts)
-    assert verdict.decision == "faster"
-    assert verdict.gain.low < 0.2 < verdict.gain.high
-    assert decide(JOB, launches_of(factors.tolist()), hosts).decision != "faster"
-    assert decide(JOB, launches_of([2.0, 1.0, 1.0]), [0, 1, 1]).gain is None
+    verdict = on_hosts(times_of(factors, 0.2), hosts)
+    assert (verdict.decision, rules(verdict)) == ("faster", set())
+    assert verdict.gain.low < 0.2 < verdict.gain.high < 0.4
+    assert on_hosts(factors, hosts).decision != "faster"
+    assert on_hosts([2.0, 1.0, 1.0], [0, 1, 1]).gain is None
+
+
+def test_the_t_test_is_scipys():
+    logs, candidate = np.log(times_of(WOBBLE[:7], 0.05)), np.array(arms(7)) == "candidate"
+    data = Comparison(logs=logs, candidate=candidate, order=np.arange(7.0), hosts=np.zeros(7, int))
+    assert student_p(data) == pytest.approx(stats.ttest_ind(logs[candidate], logs[~candidate], alternative="less")[1])
 
 
 def test_a_slower_case_is_flagged_even_when_the_whole_is_faster():
     cases = (Case(name="large", calls=10), Case(name="small"), Case(name="same"))
-    columns = zip(arms(12), times_of(WOBBLE, 0.3), times_of(WOBBLE, -0.2), WOBBLE, strict=True)
-    verdict = decide(cases, [(arm, {"large": a, "small": b, "same": c}) for arm, a, b, c in columns])
-    assert (verdict.decision, verdict.slower_cases) == ("faster", ("small",))
+    columns = zip(times_of(WOBBLE, 0.3), times_of(WOBBLE, -0.2), WOBBLE, strict=True)
+    verdict = decide(cases, by_case([{"large": a, "small": b, "same": c} for a, b, c in columns]), FIXED)
+    assert (verdict.decision, verdict.slower, verdict.slower_cases) == ("faster", False, ("small",))
     assert verdict.case_gains["large"].estimate > verdict.gain.estimate
 
 
 def test_many_cases_raise_no_false_alarm():
     rng, cases = np.random.default_rng(0), [Case(name=str(number)) for number in range(50)]
-    launches = [(arm, {case.name: rng.lognormal(0, 0.05) for case in cases}) for arm in arms(12)]
-    assert decide(cases, launches).slower_cases == ()
+    launches = by_case([{case.name: rng.lognormal(0, 0.05) for case in cases} for _ in range(12)])
+    assert decide(cases, launches, FIXED).slower_cases == ()
 
 
-def test_a_long_confirmation_settles_a_small_gain():
-    verdict = verdict_on(times_of(np.random.default_rng(0).lognormal(0, 0.05, 200), 0.04))
-    assert verdict.decision == "faster"
-    assert 0.015 < verdict.gain.low < verdict.gain.high < 0.065
+def test_a_long_confirmation_settles_a_small_gain_before_its_end():
+    times = times_of(np.random.default_rng(0).lognormal(0, 0.05, 200), 0.04)
+    verdict, launches = confirm(launches_of(times), make_design(200))
+    assert (verdict.decision, launches < 200) == ("faster", True)
+    assert 0 < verdict.gain.low < 0.04 < verdict.gain.high < 0.1
 
 
 @settings(max_examples=40)
 @given(st.lists(st.floats(0, 1e9) | st.sampled_from([1.0, 2.0]), min_size=2, max_size=13))
 def test_any_times_give_a_finite_interval_that_agrees_with_the_decision(times):
-    verdict = verdict_on(np.array(times))
+    verdict, spent = confirm(launches_of(times), make_design(len(times)))
     gain = verdict.gain
     assert -math.inf < gain.low <= gain.estimate <= gain.high <= 1
     assert (verdict.decision == "faster") == (gain.low > 0 and gain.estimate >= 0.01)
-    assert (verdict.decision == "inconclusive") == (verdict.more_launches is not None)
+    assert verdict.slower == (gain.high < 0 and gain.estimate <= -0.01)
+    if verdict.decision == "faster":
+        candidate = np.array(arms(spent)) == "candidate"
+        assert np.mean(times[:spent], where=candidate) < np.mean(times[:spent], where=~candidate)
 
 
-def test_error_rates_under_outliers_drift_and_a_cold_start():
-    noise = "5%, outliers, drift, cold"
-    (false, held, _), (power, held_too, _) = rates(noise, 0, 100), rates(noise, 0.2, 100)
-    assert false <= 0.02
-    assert power >= 0.9
-    assert (held + held_too) / 2 >= 0.9
+def test_error_rates_and_launches_under_the_real_noise():
+    none, large = rates(STORIES[V6E], 0, 100), rates(STORIES[V6E], 0.2, 60)
+    assert max(none.faster, none.slower) <= 0.02
+    assert min(large.faster, none.held, large.held) >= 0.9
+    assert max(none.launches, large.launches) <= 8
+    assert expected_launches(12, 0) == pytest.approx(none.launches, abs=0.7)
+    assert expected_launches(12, 0.2) == pytest.approx(large.launches, abs=0.7)
+    assert expected_launches(12, 0.2, stop_early=False) == 12
 
 
 def test_the_smallest_gain_is_confirmed_about_four_times_in_five():
     assert smallest_gain(8) > smallest_gain(12) > smallest_gain(40)
-    assert 0.68 <= rates("5%, outliers, drift, cold", smallest_gain(12, noise=0.05), 100)[0] <= 0.92
+    assert 0.68 <= rates(STORIES[V6E], smallest_gain(12), 80).faster <= 0.92
+
+
+@pytest.mark.parametrize(("text", "limit"), [("3%", 0.03), (" 2.5 % ", 0.025), ("0.03", 0.03), (0, 0), ("150%", 1.5)])
+def test_a_limit_is_a_share(text, limit):
+    assert parse_limit(text) == pytest.approx(limit)
+
+
+@pytest.mark.parametrize("text", ["3", "-3%", "nan", "inf%", "", "three", "3%%"])
+def test_other_limits_are_refused(text):
+    with pytest.raises(ValueError, match="write"):
+        parse_limit(text)

@@ -20,7 +20,9 @@ def command(
         from mxtune.sweep import loop
         from mxtune.sweepfile.file import load_sweep
 
-        text = loop.dry_run(load_sweep(sweep, engine), out or api.default_out(sweep, engine))
+        file = load_sweep(sweep, engine)
+        text = loop.dry_run(file, out or api.default_out(sweep, engine))
+        loop.warn_of_overwriting(file, say)
         if as_json:
             show_json({"version": 1, "dry_run": text})
         else:

@@ -1,0 +1,81 @@
+"""What failed, short, unsettled and NaN launches do to a verdict on a candidate that is 30% faster."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.verdicts import EARLY, confirm
+from mxtune.results import Failure, Measurement, Timing
+from mxtune.verdict.confirm import arms
+from mxtune.verdict.trust import ArmLaunch
+
+CANDIDATES = [1, 2, 5, 6, 9, 10]
+CRASH = Failure(kind="crashed", message="boom", unexplained=True)
+
+
+def job(seconds, steps=50, settled=True, nan_loss=False):
+    timing = Timing(samples=(seconds,) * steps, judged_by="mean", settled=settled)
+    return Measurement(timings={"job": timing}, nan_loss=nan_loss)
+
+
+def run(instead=None, repeated=None):
+    """`instead` replaces launches by their place, and `repeated` puts a failure before them."""
+    launches = []
+    for at, arm in enumerate(arms(12)):
+        usual = job((0.7 if arm == "candidate" else 1) * (1 + at % 3 / 200))
+        launch = ArmLaunch(name=f"launch {at}", arm=arm, outcome=(instead or {}).get(at, usual))
+        if at in (repeated or {}):
+            launches.append(replace(launch, name=f"try {at}", outcome=repeated[at], counted=False))
+        launches.append(launch)
+    verdict, spent = confirm(launches, EARLY)
+    return verdict.decision, spent, verdict.candidate_failed, {finding.rule for finding in verdict.findings}
+
+
+def test_a_failure_that_counts_ends_it_at_once():
+    assert run({2: CRASH}) == ("keep", 3, True, {"candidate-failed"})
+
+
+def test_launches_lost_to_the_cluster_blame_nothing():
+    lost = Failure(kind="cluster", message="busy", unexplained=True)
+    assert run(repeated=dict.fromkeys(CANDIDATES, lost)) == ("faster", 7, False, set())
+
+
+def test_one_failure_at_the_start_is_forgiven_after_every_launch():
+    assert run(repeated={2: CRASH}) == ("faster", 12, False, set())
+
+
+@pytest.mark.parametrize("repeated", [{2: replace(CRASH, mid_run=True)}, {2: CRASH, 9: CRASH}])
+def test_a_failure_in_mid_run_or_a_second_one_is_not(repeated):
+    assert run(repeated=repeated) == ("inconclusive", 12, True, {"candidate-failed"})
+
+
+def test_a_job_that_fails_as_often_with_the_baseline_blames_no_flag():
+    crash = replace(CRASH, mid_run=True)
+    assert run(repeated={2: crash, 8: crash}) == ("faster", 12, False, set())
+
+
+def test_a_candidate_that_ends_early_never_wins():
+    assert run(dict.fromkeys(CANDIDATES, job(0.7, steps=20))) == ("keep", 6, True, {"short-launch"})
+
+
+def test_one_short_launch_is_left_out():
+    assert run({2: job(0.01, steps=3)}) == ("faster", 12, False, {"short-launch"})
+    assert run({3: job(0.01, steps=3)}) == ("faster", 8, False, {"short-launch"})
+
+
+def test_a_baseline_that_ends_early_shows_nothing():
+    baselines = set(range(12)) - set(CANDIDATES)
+    assert run(dict.fromkeys(baselines, job(1.0, steps=3))) == ("inconclusive", 12, False, {"short-launch"})
+
+
+def test_a_job_that_is_ended_by_the_clock_has_fewer_steps_only_because_it_is_slower():
+    assert run(dict.fromkeys(CANDIDATES, job(3.0, steps=17))) == ("keep", 8, False, {"candidate-slower"})
+
+
+def test_a_nan_loss_counts_against_the_candidate_only_if_it_is_alone_in_that():
+    assert run({5: job(0.7, nan_loss=True)}) == ("keep", 6, True, {"candidate-failed"})
+    assert run({0: job(1.0, nan_loss=True), 5: job(0.7, nan_loss=True)}) == ("faster", 7, False, {"nan-loss"})
+
+
+def test_times_that_are_still_falling_give_no_claim():
+    assert run(dict.fromkeys(CANDIDATES, job(0.7, settled=False)))[:3] == ("inconclusive", 12, False)
