@@ -24,6 +24,7 @@ _WHOSE = {
     "input": "The fault is likely the input pipeline's.",
     "unknown": "The logs do not show whose fault it is.",
 }
+_ABORT = re.compile(r"SIGABRT|Aborted")
 _OF_A_HANG = re.compile(r"MXLA error|Timebomb|\bhang\b")
 
 
@@ -124,6 +125,9 @@ def _deaths(reports: Sequence[_Report], others: Sequence[Incident]) -> list[Inci
     never_started = {report.host: report for report in _of_kind(reports, "start-up") + _of_kind(reports, "busy")}
     own = [report.trouble for report in _of_kind(reports, "fatal") if report.host not in never_started]
     stated = [incident.trouble for incident in others] + own
+    says_more = [report for report in reports if report.trouble.fatal and not _ABORT.search(report.trouble.line)]
+    if others or says_more:  # all hosts abort once one has failed
+        reports = [each for each in reports if each.trouble.kind != "signal" or not _ABORT.search(each.trouble.line)]
     groups: dict[tuple[Cause, str], list[_Report]] = defaultdict(list)
     for report in reports:
         trouble, obstacle = report.trouble, never_started.get(report.host)
@@ -148,9 +152,7 @@ def _deaths(reports: Sequence[_Report], others: Sequence[Incident]) -> list[Inci
 
 
 def _follows(death: Trouble, stated: Sequence[Trouble]) -> bool:
-    """Whether a bare signal or an exception comes of a failure that another host stated. All then abort."""
-    if stated and "SIGABRT" in death.line:
-        return True
+    """Whether a bare signal or an exception comes of a failure that was logged before it."""
     return any("" < trouble.time < death.time for trouble in stated)
 
 

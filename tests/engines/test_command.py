@@ -1,11 +1,13 @@
 import json
 import sys
+from dataclasses import replace
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxtune.engines.command.engine import CommandEngine
+from mxtune.engines.command.engine import COMMAND, CommandEngine
 from mxtune.engines.command.metric import find_matches, read_seconds
 from mxtune.engines.command.settings import CommandSettings
 from mxtune.engines.output import plain_text
@@ -17,8 +19,8 @@ from tests.engines.rig import local_cluster, make_request, make_setup, measured,
 BY_CASE = r"case (?P<case>\w+) took (?P<value>\S+)"
 
 
-def make_engine(folder, script, metric=r"took (\S+)", cases=("job",), arguments=(), env=None, **settings):
-    setup = make_setup(*(Case(name=name) for name in cases), folder=folder, env=env or {})
+def make_engine(folder, script, metric=r"took (\S+)", cases=("job",), arguments=(), env=None, setup=(), **settings):
+    setup = make_setup(*(Case(name=name) for name in cases), folder=folder, env=env or {}, **dict(setup))
     run = ["sh", "-c", script, "sh", *arguments]
     return CommandEngine(setup, CommandSettings(**{"run": run, "metric": metric, **settings}))
 
@@ -123,6 +125,82 @@ def test_failures(tmp_path, script, options, kind, words):
     failure = launch(tmp_path, script, **options)
     assert (failure.kind, failure.host) == (kind, "slice0-host0")
     assert words in failure.message
+
+
+FATAL = "F0101 10:00:08.000001     897 a.cc:1] Check failed: size"
+LOST_PEER = "F0101 10:00:09.000001     897 client.h:77] The JAX distributed service detected fatal errors."
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "words"),
+    [
+        (f"echo took 1; echo '{FATAL}'", "crashed", "exit status hides that: Check failed: size"),
+        (f"echo took 1; echo '{FATAL}' > $TPU_LOG_DIR/tpu_driver.INFO", "crashed", "Check failed: size"),
+        (f"echo took 1; echo '{FATAL}'; sleep 500", "crashed", "Check failed: size"),
+        (f"echo took 1; {sys.executable} -Sc '1/0' 2>&1 | cat", "crashed", "ZeroDivisionError"),
+        ("echo took 1; echo 'Fatal Python error: Segmentation fault'", "crashed", "Segmentation fault"),
+        ("echo 'The TPU is already in use by process with pid 7'; echo 'Falling back to cpu.'; echo took 9", "cluster", "7"),
+        ("echo 'Detected failure SLICE_FAILURE_CHIP_DRIVER_ERROR in session 5'; echo took 9", "cluster", "a chip"),
+    ],
+    ids=range(7),
+)
+def test_a_failure_is_found_whatever_the_exit_status(tmp_path, monkeypatch, script, kind, words):
+    monkeypatch.setattr("mxtune.engines.command.engine._GRACE", 0.1)
+    failure = launch(tmp_path, script)
+    assert (failure.kind, failure.host, failure.mid_run) == (kind, "slice0-host0", True)
+    assert words in failure.message
+
+
+def test_a_helper_that_finds_the_tpu_busy_does_no_harm(tmp_path):
+    measured(launch(tmp_path, "echo took 1; echo 'The TPU is already in use by process with pid 7'; echo took 1"))
+
+
+def test_samples_end_the_job_on_all_hosts_and_its_dying_words_do_not_count(tmp_path):
+    script = f"""trap "echo '{LOST_PEER}'; echo '{FATAL}' | tee $TPU_LOG_DIR/tpu_driver.INFO; exit 134" TERM
+        [ $MEGASCALE_SLICE_ID = 1 ] && for t in 9 1 2 3 4; do echo took $t; done; sleep 500 & wait"""
+    assert measured(launch(tmp_path, script, local=False, skip=1, samples=3)).timings["job"].samples == (1, 2, 3)
+
+
+def test_joining_has_the_start_timeout(tmp_path):
+    measured(launch(tmp_path, "sleep 1.5; echo took 1", setup={"run_timeout": 1}, samples=1))
+    stuck = launch(tmp_path, "sleep 500", setup={"start_timeout": 0.5})
+    assert (stuck.kind, "[timeouts] start" in stuck.message) == ("cluster", True)
+    ready = "echo 'I0101 10:00:02.1 1 a.cc:1] MegaScale transport init succeeded.'; sleep 500"
+    hung = launch(tmp_path, ready, setup={"run_timeout": 0.5})
+    assert (hung.kind, "[timeouts] run" in hung.message) == ("hung", True)
+
+
+def test_secrets_that_the_job_prints_are_masked(tmp_path):
+    env = {"ALERTS": "https://hooks.slack.com/services/T000/B000/made-up-0002"}
+    script = 'echo "$@" "$ALERTS" "url: /${ALERTS#*//*/}"; echo took 1'
+    measured(launch(tmp_path, script, arguments=["--hf_token", "made-up-0001"], env=env))
+    assert output_of(make_request(tmp_path)).startswith("--hf_token [masked] [masked] url: [masked]")
+
+
+def test_axlearn_gets_its_flags_after_the_users_own_options(tmp_path):
+    options = {"framework": "axlearn", "skip": 0, "env": {"XLA_OPTIONS_OVERRIDE": "a=1"}}
+    measured(launch(tmp_path, 'echo "[$XLA_OPTIONS_OVERRIDE]" took 1', **options))
+    assert "[a=1,megascale_chunk_size=5]" in output_of(make_request(tmp_path))
+    with local_cluster(tmp_path) as cluster, pytest.raises(InputError, match="split at commas"):
+        make_engine(tmp_path, "true", **options).check(cluster, [FlagSet({"nics": "eth1,eth2"})], tmp_path)
+
+
+@pytest.mark.parametrize("run", [["python3.11", "train.py"], ["sh", "-c", "python3 train.py"]])
+def test_a_candidate_may_have_another_python(tmp_path, run):
+    python = tmp_path / "python3"
+    python.write_text("#!/bin/sh\necho took 7")
+    python.chmod(0o755)
+    assert measured(launch(tmp_path, "", run=run, setup={"python": str(python)})).seconds == {"job": 7}
+    with pytest.raises(InputError, match="--python"):
+        make_engine(tmp_path, "venv/bin/python train.py", setup={"python": str(python)})
+
+
+def test_a_dry_run_shows_the_command_as_comments_and_without_secrets():
+    settings = CommandSettings(run=["sh", "-c", "a: [\n\tHF_TOKEN=made-up-0001 \x1b\u2028train"], framework="maxtext")
+    setup = make_setup(Case(name="job"), tables=(settings,), env={"PASSWORD": "made-up-0002"})
+    for text in (COMMAND.describe(setup), COMMAND.describe(replace(setup, local=False))):
+        assert yaml.safe_load("kind: JobSet\n" + text) == {"kind": "JobSet"}
+        assert ("HF_TOKEN=[masked]" in text, "made-up" in text) == (True, False)
 
 
 def read(data, metric):

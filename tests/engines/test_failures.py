@@ -1,4 +1,4 @@
-"""The lines of libtpu and jax here are as they print them, but for the one on a MegaScale error."""
+"""The lines of libtpu and jax here are as they print them, but for those on MegaScale's errors and slice failures."""
 
 import pytest
 from hypothesis import given
@@ -37,8 +37,8 @@ def end(tmp_path_factory):
     return make
 
 
-def told(*hosts, timed_out=None, libtpu=None):
-    failure = classify(JobResult(hosts=hosts, timed_out=timed_out), libtpu)
+def told(*hosts, timed_out=None, libtpu=None, mid_run=False):
+    failure = classify(JobResult(hosts=hosts, timed_out=timed_out), libtpu, mid_run)
     assert "\n" not in failure.message
     return failure.kind, failure.host, failure.message
 
@@ -130,6 +130,63 @@ def test_a_jobs_hung_slice_is_the_one_still_running_or_complaining(end):
     assert told(end(0, code=0), end(1), timed_out="run")[:2] == ("hung", "h1")
     complaint = f"E{LOG} backend.cc:1] MegaScale Runtime encountered an error: graph hang\n"
     assert told(end(0, "step 3\n"), end(1, "step 3\n" + complaint), timed_out="run")[:2] == ("hung", "h1")
+
+
+def logged(level, second, text):
+    return f"{level}1225 11:30:{second:02}.000001    8892 file.cc:1] {text}\n"
+
+
+ABORT = logged("F", 9, "Aborting the coordinator as an unrecoverable error is reported from one or more workers.")
+WAITED = logged("E", 5, "DEADLINE_EXCEEDED: Megascale hang detected: Timed out waiting for 24 graphs to complete")
+RAISED = 'Traceback (most recent call last):\n  File "train.py", line 1\nRuntimeError: no accelerator\n'
+LOST_WORKER = logged("E", 7, "Detected failure SLICE_FAILURE_WORKER_UNAVAILABLE in session 5")
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [(logged("F", 8, "Check failed: x"), None), (logged("F", 8, "Check failed: x") + DUMP, 134), (RAISED, None)],
+    ids=["still dumping", "ended later", "stuck at exit"],
+)
+def test_the_coordinator_that_ended_first_is_not_blamed(end, text, code):
+    kind, host, message = told(end(0, ABORT, 134), end(2, WAITED + RAISED, 1), end(1, text, code))
+    assert (kind, host) == ("crashed", "h1")
+    assert "Check failed: x" in message or "no accelerator" in message
+
+
+def test_of_two_fatal_lines_the_earlier_counts(end):
+    assert told(end(0, logged("F", 9, "second"), 134), end(1, logged("F", 8, "first"), 134))[1] == "h1"
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"), [("bad TPU chips", "cluster"), ("a networking issue", "hung"), ("data input stall", "hung")]
+)
+def test_a_digests_culprit_is_found_among_the_hosts(end, cause, kind):
+    digest = logged("E", 6, f"Megascale detects a hang that is likely caused by {cause}.")
+    digest += "  Potential culprit workers: slice2-task0:gke-node-x\n"
+    got = told(end(0, WAITED + digest + ABORT, 134), end(1, WAITED + RAISED, 1), end(2), mid_run=True)
+    assert got[:2] == (kind, "h2")
+    assert "gke-node-x" in got[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "open(/dev/vfio/0): Device or resource busy\n",
+        "RPC: /tensorflow.CoordinationService/RegisterTask\n",
+        logged("E", 1, "DEADLINE_EXCEEDED: Barrier timed out. Id: PjRT_Client_Connect"),
+    ],
+)
+@pytest.mark.parametrize("after", [RAISED, 100 * "cleaning up\n", logged("F", 9, "Check failed: devices")], ids=range(3))
+def test_a_start_that_the_cluster_spoilt_is_lost_whatever_follows(end, line, after):
+    assert told(end(0, line + after, 1), end(1))[0] == "cluster"
+    assert told(end(0, line + after, 1), end(1), mid_run=True)[0] == "crashed"
+    assert told(end(0, line + logged("I", 2, "MegaScale transport init succeeded.") + after, 1))[0] == "crashed"
+
+
+def test_a_slice_failure_is_the_clusters_unless_a_host_died_first(end):
+    assert told(end(1, logged("F", 8, "Check failed: x"), 134), end(0, LOST_WORKER + RAISED, 1))[0] == "cluster"
+    assert told(end(0, LOST_WORKER, 1), end(1, logged("F", 6, "Check failed: x"), 134))[:2] == ("crashed", "h1")
+    assert told(end(1, "", -9), end(0, LOST_WORKER, 1))[:2] == ("crashed", "h1")
 
 
 def test_many_hosts_still_make_one_short_line(end):

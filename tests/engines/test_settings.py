@@ -39,12 +39,22 @@ def test_run_as_people_type_it(run, expected):
         ({"metric": r"took (?<value>\d+)"}, r"\(\?P<value>"),
         ({"metric": r"(?P<Case>\w+) (?P<value>\d+)"}, "did you mean 'case'"),
         ({"metric": "\btook (.*)"}, "single quotes"),
+        ({"metric": ""}, "set framework to maxtext"),
+        ({"framework": "maxtxt"}, "did you mean 'maxtext'"),
+        ({"unit": "minutes"}, "per_second"),
+        ({"samples": 0}, "greater than or equal to 1"),
         ({"skip": -1}, "greater than or equal to 0"),
     ],
 )
 def test_a_wrong_command_table_is_refused(wrong, words):
     with pytest.raises(ValidationError, match=words):
         CommandSettings(**{"run": ["job"], "metric": r"(\d+)", **wrong})
+
+
+def test_a_framework_fills_in_only_what_is_not_set():
+    assert CommandSettings(run=["job"], framework=" MaxText").skip == 3
+    own = CommandSettings(run=["job"], framework="axlearn", metric=r"(\d+)", skip=0, unit="Milliseconds")
+    assert (own.metric, own.skip, own.unit) == (r"(\d+)", 0, "ms")
 
 
 @pytest.mark.parametrize("wrong", [{"samples": 0}, {"warmup": -1}, {"cpu_devices": 1000}, {"samples": True}])

@@ -1,6 +1,9 @@
 """What the loop does about each way in which a launch can fail."""
 
 import dataclasses
+import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,6 +46,47 @@ def test_a_candidate_that_fails_in_the_confirmation_ends_it(cli, tmp_path):
     file = command_sweep(tmp_path, "if number in (6, 7): os.abort()")
     done = cli("compare", file, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json")
     assert (done.json["verdict"], done.json["recommended"], len(launched(tmp_path))) == ("keep", {}, 7)
+
+
+@pytest.mark.parametrize("start", [2, 4], ids=["candidate", "baseline"])
+def test_an_unexplained_failure_is_repeated_once_and_stays_on_record(cli, tmp_path, start):
+    file = command_sweep(tmp_path, f"if number == {start}: sys.exit('boom')", confirm=4)
+    done = cli("compare", file, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json")
+    assert done.json["launches"] == {"search": 0, "confirm": 4, "failed": 0, "repeated": 1}
+    assert launched(tmp_path)[start - 1] == launched(tmp_path)[start]
+    assert any("boom" in finding["message"] for finding in done.json["findings"])
+
+
+@pytest.mark.parametrize(("when", "status"), [(f"shard == {FAST_SHARD}", 0), ("number > 1", 1)])
+def test_the_baseline_tells_flags_that_stall_the_start_from_a_bad_cluster(cli, tmp_path, when, status):
+    file = command_sweep(tmp_path, f"if {when}: sys.exit('DEADLINE_EXCEEDED: Barrier timed out')")
+    done = cli("compare", file, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json")
+    blamed = [launch for launch in read_run(tmp_path / "run").confirmed if launch.failure]
+    assert (done.returncode, len(blamed), launched(tmp_path)[2 + launching.REPEATS]) == (status, 1 - status, "")
+
+
+def test_tpus_that_are_slow_to_come_free_are_given_time(sweep, tmp_path, monkeypatch):
+    """The TPU is busy for every launch that did not wait."""
+    waited = tmp_path / "waited"
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: seconds and waited.touch())
+    monkeypatch.setattr(launching, "time", clock)
+    job = "if not os.path.exists('waited'): sys.exit('/dev/vfio/0: Device or resource busy')\nos.remove('waited')"
+    assert sweep(job, launches=3, confirm=4).json["launches"] == {"search": 3, "confirm": 4, "failed": 0, "repeated": 2}
+
+
+def test_a_run_with_a_token_resumes_and_so_does_one_that_stored_it(cli, tmp_path):
+    file = command_sweep(tmp_path, "if number in (2, 3, 4, 5): os.kill(os.getpid(), signal.SIGTERM)", confirm=2)
+    file.write_text(file.read_text().replace('"job.py"]', '"job.py", "hf_token=made-up-0001"]'))
+    arguments = ("compare", file, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run", "--json")
+    assert cli(*arguments).returncode == 1
+    manifest = tmp_path / "run" / "run.json"
+    assert "hf_token=[masked]" in manifest.read_text()
+    shutil.copytree(tmp_path / "run", tmp_path / "masked")
+    manifest.write_text(manifest.read_text().replace("[masked]", "made-up-0001"))
+    for folder in ("run", "masked"):
+        assert cli(*arguments, "--out", tmp_path / folder).json["launches"]["confirm"] == 2
+        assert "made-up" not in (tmp_path / folder / "run.json").read_text()
+    assert len(launched(tmp_path)) == 7
 
 
 def test_a_failing_baseline_stops_at_once_and_the_mended_file_takes_the_folder_over(sweep, tmp_path):

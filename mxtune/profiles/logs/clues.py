@@ -88,6 +88,7 @@ class _Reader:
     def __init__(self) -> None:
         self._machines: dict[str, str] = {}
         self._times: dict[str, str] = {}
+        self._trouble_times: dict[str, str] = {}  # apart, since hours may pass between a start and a trouble
         self._labels: set[str] = set()  # those seen before a line of libtpu's, which leaves no doubt
 
     def read(self, line: Line) -> Iterator[tuple[Origin, Clue | Said]]:
@@ -103,7 +104,7 @@ class _Reader:
         """Each host's last time, and the exception that ended it, if one did."""
         last = {host: _iso_time(time) for host, time in ending.times.items()}
         own_lines: dict[str, list[str]] = {}
-        labels = {*self._labels, *self._times} - {""}
+        labels = {*self._labels, *self._times, *self._trouble_times} - {""}
         for text in ending.lines()[0 if labels else -_LAST_LINES :]:
             header = _HEADER.search(text, 0, 400)
             label = _host_in(text[: header.start()] if header else text[:200]) if labels else ""
@@ -153,11 +154,11 @@ class _Reader:
             time, text = header[1], line.text[header.end() :]
         else:
             label = line.host or self._label(line.text[:start], sure=False)
-            time = _iso_time(line.time or line.text[: start + 1]) or self._times.get(label, "")
+            time = _iso_time(line.time or line.text[: start + 1]) or self._trouble_times.get(label, "")
             text = line.text[start:] if label and not line.host else line.text
             text = _RUNTIME_LINE.split(text, maxsplit=1)[-1]
-        if kind != "halted":  # it may be any line
-            self._times[label] = time
+        if kind not in ("ready", "halted"):  # healthy jobs have such lines
+            self._trouble_times[label] = time
         return self._origin(label), Said(time, kind, text.strip()[:_LONGEST_QUOTE], fatal)
 
 
