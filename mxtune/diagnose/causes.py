@@ -114,7 +114,7 @@ BUSY_TPU = Cause(
     flags_may_matter=False,
 )
 START_UP = Cause(
-    "of a time-out while the hosts were joining",
+    "of a time-out while waiting for other hosts",
     "cluster",
-    "Retry. If it recurs, check that every host started, and can reach the first.",
+    "Retry. If it recurs at the start, check that every host started, and can reach the first.",
 )

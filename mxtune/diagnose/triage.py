@@ -101,7 +101,9 @@ def _digests(reports: Sequence[_Report]) -> Iterator[Incident]:
             host, first = group[0]
             count = sum(report.host == host for report in group)
             meaning = causes.DIGESTS[cause]
-            yield Incident(rule="hang", cause=meaning, trouble=first, reporter=host, culprits=first.culprits, count=count)
+            yield Incident(
+                rule="hang", cause=meaning, trouble=first, reporter=host, culprits=first.culprits, count=count
+            )
 
 
 def _slice_failures(reports: Sequence[_Report]) -> Iterator[Incident]:

@@ -38,8 +38,10 @@ def full(cause, workers):
 
 DIGESTS = {
     "chip": (
-        digest(f"{LIKELY} bad TPU tensor core chips on the following hosts. Remove them.")
-        + ["  The host that have bad TPUs are: slice1-task7:t-1-7@2x3x1:0"],
+        digest(
+            f"{LIKELY} bad TPU tensor core chips on the following hosts. Remove them.",
+            "  The host that have bad TPUs are: slice1-task7:t-1-7@2x3x1:0",
+        ),
         ("bad-chip", "hardware", "t-1-7"),
     ),
     "sparse core": (
@@ -52,10 +54,10 @@ DIGESTS = {
         ("network", "network", "t-0-1, t-1-1"),
     ),
     "modules": (
-        digest(f"{LIKELY} running different modules on different devices. It can also be caused by a hang.")
-        + [
-            "Example hosts that have different HLO modules: slice0-task2:a.b.internal, slice1-task0:c and 14 more devices."
-        ],
+        digest(
+            f"{LIKELY} running different modules on different devices. It can also be caused by a hang.",
+            "Example hosts that have different HLO modules: job/2:a.b.internal, slice1-task0:c and 14 more devices.",
+        ),
         ("different-module", "program", "a.b.internal, c"),
     ),
     "fingerprints": (
@@ -74,8 +76,12 @@ DIGESTS = {
         ("not-queued", "program", "t-1-0"),
     ),
     "halted": (
-        digest("Some workers have halted with an unrecoverable error:", "  slice1-task2:t-1-2 : INTERNAL: send failed")
-        + ["  Please inspect the error log of these workers:", "  slice1-task2"],
+        digest(
+            "Some workers have halted with an unrecoverable error:",
+            "  slice1-task2:t-1-2 : INTERNAL: send failed",
+            "  Please inspect the error log of these workers:",
+            "  slice1-task2",
+        ),
         ("unrecoverable", "unknown", "t-1-2"),
     ),
     "ici": (digest("Megascale detects a hang.", *full("ICI_ERROR", "slice3-task0:t-3")), ("ici", "hardware", "t-3")),

@@ -139,7 +139,11 @@ LOST_PEER = "F0101 10:00:09.000001     897 client.h:77] The JAX distributed serv
         (f"echo took 1; echo '{FATAL}'; sleep 500", "crashed", "Check failed: size"),
         (f"echo took 1; {sys.executable} -Sc '1/0' 2>&1 | cat", "crashed", "ZeroDivisionError"),
         ("echo took 1; echo 'Fatal Python error: Segmentation fault'", "crashed", "Segmentation fault"),
-        ("echo 'The TPU is already in use by process with pid 7'; echo 'Falling back to cpu.'; echo took 9", "cluster", "7"),
+        (
+            "echo 'The TPU is already in use by process with pid 7'; echo 'Falling back to cpu.'; echo took 9",
+            "cluster",
+            "7",
+        ),
         ("echo 'Detected failure SLICE_FAILURE_CHIP_DRIVER_ERROR in session 5'; echo took 9", "cluster", "a chip"),
     ],
     ids=range(7),

@@ -176,7 +176,9 @@ def test_a_digests_culprit_is_found_among_the_hosts(end, cause, kind):
         logged("E", 1, "DEADLINE_EXCEEDED: Barrier timed out. Id: PjRT_Client_Connect"),
     ],
 )
-@pytest.mark.parametrize("after", [RAISED, 100 * "cleaning up\n", logged("F", 9, "Check failed: devices")], ids=range(3))
+@pytest.mark.parametrize(
+    "after", [RAISED, 100 * "cleaning up\n", logged("F", 9, "Check failed: devices")], ids=range(3)
+)
 def test_a_start_that_the_cluster_spoilt_is_lost_whatever_follows(end, line, after):
     assert told(end(0, line + after, 1), end(1))[0] == "cluster"
     assert told(end(0, line + after, 1), end(1), mid_run=True)[0] == "crashed"

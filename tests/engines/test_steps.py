@@ -86,11 +86,23 @@ RAMP = [maxtext(step, 1.0, prefix="[Rampup Batch Size Phase], ") for step in ran
 @pytest.mark.parametrize(
     ("framework", "lines", "samples"),
     [
-        ("maxtext", [*MAXTEXT, "completed profiler activation/deactivation step: 5", "Completed eval step: 1, seconds: 9"], (5.4, 5.5)),
+        (
+            "maxtext",
+            [*MAXTEXT, "completed profiler activation/deactivation step: 5", "Completed eval step: 1, seconds: 9"],
+            (5.4, 5.5),
+        ),
         ("maxtext", [*MAXTEXT, *MAXTEXT[:4], maxtext(4, 5.6)], (5.4, 5.6)),
         ("maxtext", [*RAMP, maxtext(5, 2.0)], (2.0,)),
-        ("axlearn", [f"t process   0 step {n:8}] Average step time: {s} seconds" for n, s in ((100, 9.5), (200, 2.25))], (2.25,)),
-        ("levanter", [*map(levanter, ("-", "76.8s/it", "1.2s/it", "1.0it/s", "1,000.0it/s")), levanter("9.0s/it", "eval")], (1.2, 1, 0.001)),
+        (
+            "axlearn",
+            [f"t process   0 step {n:8}] Average step time: {s} seconds" for n, s in ((100, 9.5), (200, 2.25))],
+            (2.25,),
+        ),
+        (
+            "levanter",
+            [*map(levanter, ("-", "76.8s/it", "1.2s/it", "1.0it/s", "1,000.0it/s")), levanter("9.0s/it", "eval")],
+            (1.2, 1, 0.001),
+        ),
     ],
     ids=["maxtext", "two hosts", "ramp-up", "axlearn", "levanter"],
 )

@@ -89,6 +89,7 @@ class _Reader:
         self._machines: dict[str, str] = {}
         self._times: dict[str, str] = {}
         self._trouble_times: dict[str, str] = {}  # apart, since hours may pass between a start and a trouble
+        self._stopped = False  # by mxtune, so that what follows is no fault of the job's
         self._labels: set[str] = set()  # those seen before a line of libtpu's, which leaves no doubt
 
     def read(self, line: Line) -> Iterator[tuple[Origin, Clue | Said]]:
@@ -96,8 +97,9 @@ class _Reader:
         if clue:
             yield clue
         is_final = clue and clue[1].kind in ("argument", *_REJECTIONS)
-        trouble = None if is_final else troubles.find_trouble(line.text)
+        trouble = None if is_final or self._stopped else troubles.find_trouble(line.text)
         if trouble:
+            self._stopped = trouble[0] == "stopped"
             yield self._said(line, *trouble)
 
     def close(self, ending: Ending) -> Iterator[tuple[Origin, Said | LastLine]]:
@@ -105,7 +107,10 @@ class _Reader:
         last = {host: _iso_time(time) for host, time in ending.times.items()}
         own_lines: dict[str, list[str]] = {}
         labels = {*self._labels, *self._times, *self._trouble_times} - {""}
-        for text in ending.lines()[0 if labels else -_LAST_LINES :]:
+        lines = ending.lines()
+        if self._stopped:
+            lines = lines[: lines.index(troubles.STOP_LINE)] if troubles.STOP_LINE in lines else []
+        for text in lines if labels else lines[-_LAST_LINES:]:
             header = _HEADER.search(text, 0, 400)
             label = _host_in(text[: header.start()] if header else text[:200]) if labels else ""
             label = label if header or label in labels else ""

@@ -3,6 +3,7 @@
 Wording varies by release, so the patterns are short parts of the lines.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -161,19 +162,21 @@ def gather_troubles(files: Iterable[Sequence[Said]]) -> tuple[Trouble, ...]:
 
 def _oldest_first(lines: Sequence[Said]) -> Sequence[Said]:
     times = [line.time for line in lines if line.time]
-    newest_first = times and times[0] > times[-1] and not (times[0] > "12" and times[-1] < "02")  # lines carry no year
-    return lines[::-1] if newest_first else lines
+    falls = sum((later < earlier) - (later > earlier) for earlier, later in itertools.pairwise(times))
+    return lines[::-1] if falls > 0 else lines
 
 
 def _troubles_in(lines: Sequence[Said]) -> list[Trouble]:
     troubles: list[Trouble] = []
     digests: list[list[Said]] = []
     strays: list[Said] = []  # details above any headline, as in a log that is cut, or newest first
+    is_up = False
     for line in lines:
         match line.kind:
-            case "stopped":
-                break
+            case "busy" | "start-up" if is_up and not line.fatal:
+                pass
             case "ready":
+                is_up = True
                 troubles = [each for each in troubles if each.fatal or each.kind not in ("busy", "start-up")]
             case "digest":
                 digests.append([line])
