@@ -12,6 +12,7 @@ from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import CHUNK_SIZE, FLAGS, PIECE_LIMIT, PREMAP, SHARD_SIZE, VARIABLE
 from mxtune.hosts.budget import MemoryBudget
+from mxtune.masking import mask_text
 from mxtune.naming import name_some
 from mxtune.profiles.logs import HostLog, Start
 from mxtune.results import PremapEvidence
@@ -31,10 +32,12 @@ def diagnose_logs(logs: Sequence[HostLog], budget: MemoryBudget) -> Diagnosis:
     started = any(start.flags is not None or start.pool is not None for log in hosts for start in log.starts)
     findings = [*_rejected(hosts), *_too_large(hosts), *trouble_findings(logs)]
     findings += [*_exhausted(hosts, budget), *_ignored(hosts)]
-    findings += [*_flags_differ(hosts), *_blind_spots(logs, shows_libtpu=started or bool(findings))]
+    obstacles = [] if any(finding.severity == "problem" for finding in findings) else list(_obstacles(logs))
+    findings += [*obstacles, *_flags_differ(hosts), *_blind_spots(logs, shows_libtpu=started or bool(findings))]
+    is_whole = not (obstacles or any(log.damage for log in logs) or _ends_before_megascale(hosts))
     return Diagnosis(
         findings=tuple(findings),
-        conclusive=started and not any(log.damage for log in logs) and not _ends_before_megascale(hosts),
+        conclusive=started and is_whole,
         details={"flags": dict(_usual_flags(hosts)), "hosts": [_host_json(log) for log in hosts]},
     )
 
@@ -208,6 +211,19 @@ def lacks_megascale(logs: Sequence[HostLog]) -> bool:
 def _ends_before_megascale(logs: Sequence[HostLog]) -> bool:
     slices = _usual_flags(logs).get("megascale_num_slices", 1)
     return lacks_megascale(logs) and isinstance(slices, int) and slices > 1
+
+
+def _obstacles(logs: Sequence[HostLog]) -> Iterator[Finding]:
+    """A busy TPU or a time-out, after which the log shows neither a death nor MegaScale's start."""
+    stuck = [log for log in logs if log.troubles and not any(start.shows_megascale for start in log.starts)]
+    if stuck:
+        yield Finding(
+            rule="start-blocked",
+            severity="note",
+            where=name_some(log.name for log in stuck),
+            message=f'The log says "{mask_text(stuck[0].troubles[0].line)[:300]}", and does not show whether the job'
+            " got past that. Give its whole output too.",
+        )
 
 
 def _blind_spots(logs: Sequence[HostLog], shows_libtpu: bool) -> Iterator[Finding]:

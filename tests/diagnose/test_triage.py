@@ -241,6 +241,7 @@ def test_a_healthy_job_that_is_told_to_stop_raises_nothing(problems):
     ("ending", "words"),
     [
         ([*TRACEBACK, "KeyError: 'steps'", "EXIT_CODE=1"], "KeyError: 'steps'"),
+        ([*TRACEBACK, "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: hbm", *20 * ["Size: 1G"]], "hbm"),
         (["open(/dev/vfio/0): Device or resource busy", *TRACEBACK, "RuntimeError: No TPU"], "another process"),
     ],
 )
@@ -249,8 +250,9 @@ def test_a_log_that_ends_in_a_traceback_is_no_all_clear(cli, tmp_path, ending, w
     assert (finding["rule"], finding["where"], words in finding["message"]) == ("fatal", "w0", True)
 
 
-def test_a_log_that_ends_before_megascale_starts_is_inconclusive(cli, tmp_path):
-    echo = [text for text in start_lines("--megascale_num_slices=2") if "argv" in text]
+@pytest.mark.parametrize(("slices", "ending"), [(2, ""), (1, "open(/dev/vfio/0): Device or resource busy")])
+def test_a_log_that_ends_before_the_job_starts_is_inconclusive(cli, tmp_path, slices, ending):
+    echo = [*(text for text in start_lines(f"--megascale_num_slices={slices}") if "argv" in text), ending]
     assert cli("diagnose", "log", write_log(tmp_path / "w0.log", echo), "--json").json["status"] == "inconclusive"
 
 

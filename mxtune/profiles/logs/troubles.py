@@ -136,12 +136,14 @@ def uncaught_exception(lines: Sequence[str]) -> str | None:
     for at in range(last + 1, len(lines)):
         raised = _RAISED.search(lines[at])
         if raised and not re.search(r"\b(?:raise|except)\b", lines[at][: raised.start()]):
-            return raised[0] if _is_farewell(lines[at + 1 :]) else None
+            return raised[0] if _is_the_end(raised[0], lines[at + 1 :]) else None
     return None
 
 
-def _is_farewell(lines: Sequence[str]) -> bool:
-    """A job that goes on prints its progress, which has numbers in it."""
+def _is_the_end(raised: str, lines: Sequence[str]) -> bool:
+    """A job that goes on prints its progress, which has numbers in it. But so has XLA's long report on memory."""
+    if "RESOURCE_EXHAUSTED" in raised:
+        return not any(re.search(r"(?i)\bstep\b", line) for line in lines)
     goes_on = any(re.search(r"\d", line) and not re.search(r"(?i)exit|\bend\b", line) for line in lines)
     return len(lines) <= _LAST_WORDS and not goes_on
 
