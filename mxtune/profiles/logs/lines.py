@@ -135,10 +135,11 @@ def _search(needles: Sequence[str], text: str) -> list[str]:
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:
-    """The same text, cut only at line ends."""
+    """The same text, cut only at line ends. What is copied from a web page has no-break spaces."""
     carried = ""
     for block in blocks:
-        whole, _, carried = (carried + block.replace("\r", "\n")).rpartition("\n")
+        text = carried + block.replace("\r", "\n").replace("\xa0", " ")
+        whole, _, carried = text.rpartition("\n")
         if len(carried) > _LONGEST_LINE:
             whole, carried = f"{whole}\n{carried}", ""
         yield whole

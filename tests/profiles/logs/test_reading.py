@@ -72,6 +72,7 @@ def test_the_older_spelling_of_the_peak():
         lambda text: text.encode("utf-16-le"),
         lambda text: gzip.compress(text.encode("utf-16")),
         lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: ("\x1b[1;31m" + text.replace("\n", "\x1b[0m\n\x1b[1;31m")).encode(),
