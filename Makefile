@@ -2,11 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := sweeps/quickstart.toml
+QUICK := tests/test_units.py
 
-.PHONY: demo test test-libtpu lint
+.PHONY: demo quick test test-libtpu lint pins
 
 demo: $(VENV)/.demo
 	$(BIN)/mxtune sweep $(DEMO)
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK) $(ARGS)
 
 # Three workers, even on two cores, since many tests wait on a launcher.
 test: $(VENV)/.dev
@@ -24,6 +28,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+pins: | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager -e '.[xprof,ray,dev]'
+	$(BIN)/pip freeze --exclude-editable >.ci/pins.txt
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e .

@@ -11,12 +11,14 @@ from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from mxtune.api import compare, diagnose_trace, read_result, run_sweep
+    from mxtune.api import compare, compare_logs, diagnose_trace, diff, read_result, run_bench, run_sweep
+    from mxtune.bench.result import BenchResult
     from mxtune.findings import Diagnosis, Finding
     from mxtune.flags.process import apply_flags
     from mxtune.runs.result import Result
 
 __all__ = [
+    "BenchResult",
     "Diagnosis",
     "Finding",
     "InputError",
@@ -25,12 +27,21 @@ __all__ = [
     "SweepError",
     "apply_flags",
     "compare",
+    "compare_logs",
     "diagnose_trace",
+    "diff",
     "read_result",
+    "run_bench",
     "run_sweep",
 ]
 
-_HOMES = {"Diagnosis": "findings", "Finding": "findings", "Result": "runs.result", "apply_flags": "flags.process"}
+_HOMES = {
+    "BenchResult": "bench.result",
+    "Diagnosis": "findings",
+    "Finding": "findings",
+    "Result": "runs.result",
+    "apply_flags": "flags.process",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -20,7 +20,7 @@ from mxtune.cli.main import build_app
 from mxtune.sweepfile.file import sweep_from_tables
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "traces" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "traces" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MINIMAL = {"cluster": {"engine": "simulated", "slices": 2}, "case": [{"op": "all_reduce", "bytes": "1MiB"}]}
 
 

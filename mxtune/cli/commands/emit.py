@@ -14,12 +14,16 @@ from mxtune.report.terminal import printable
 
 def _of_run(path: Path) -> tuple[FlagSet, str | None, list[str]]:
     """A run's flags, its libtpu release, and what to know before using them."""
-    from mxtune.report.wording import MEASURED_ON
+    from mxtune.report.wording import measured_on_sentence
     from mxtune.runs.record import read_run
 
     if (result := read_run(path).result) is None:
         raise InputError(f"{path} has not finished; resume it with the command that started it")
-    warnings = [] if result.measured_on in ("tpu", "command") else [MEASURED_ON[result.measured_on]]
+    warnings = []
+    if result.measured_on not in ("tpu", "command"):
+        warnings.append(measured_on_sentence(result.measured_on, result.runtime))
+    if result.differences:
+        warnings.append("The candidate also had its own variables or interpreter, which are not among these flags.")
     if result.verdict == "keep":
         warnings.append("The verdict was to keep your flags, so these are the baseline's, unchanged.")
     elif result.verdict == "inconclusive":
