@@ -87,7 +87,7 @@ SLICE_FAILURES = {
     "START_SESSION": Cause(
         "its session did not start",
         "hardware",
-        "If a whole cube says so, an ICI link is bad; if one VM does each time, that machine. Move off it, or report it.",
+        "If a whole cube says so, an ICI link is bad; if one VM does each time, that machine. Move, or report it.",
         flags_may_matter=False,
     ),
     "WORKER_UNAVAILABLE": Cause(
