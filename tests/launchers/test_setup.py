@@ -56,6 +56,7 @@ def test_it_runs_once_on_this_machine_before_the_launches_and_its_secret_is_not_
     setup = f"echo fetching with --token={secret}\necho took 1.5 >> installed"
     (tmp_path / "sweep.toml").write_text(tomli_w.dumps(tables({"setup": setup})))
     shown = cli("sweep", tmp_path / "sweep.toml", "--dry-run", "--out", tmp_path / "run")
+    assert "#   echo took 1.5 >> installed" in shown.stdout
     assert not (tmp_path / "installed").exists()
     done = cli("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "run", "--json")
     assert done.json["launches"]["search"] == 2, done.stderr
@@ -63,6 +64,15 @@ def test_it_runs_once_on_this_machine_before_the_launches_and_its_secret_is_not_
     stored = [path.read_text(errors="replace") for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert any("fetching with --token=[masked]" in text for text in stored)
     assert not any(secret in text for text in (*stored, shown.stdout, done.stdout, done.stderr))
+
+
+def test_a_sweep_goes_on_in_the_same_folder_once_it_is_mended(cli, tmp_path):
+    statuses = []
+    for setup in ("false", "echo took 1.5 > installed"):
+        (tmp_path / "sweep.toml").write_text(tomli_w.dumps(tables({"setup": setup})))
+        statuses.append(cli("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "run").returncode)
+    assert statuses[0] != 0
+    assert statuses[1] == 0
 
 
 def test_a_dry_run_shows_it_as_comments(tmp_path):

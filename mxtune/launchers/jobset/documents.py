@@ -44,7 +44,7 @@ def fill(text: str, variables: Mapping[str, str], key: str = "") -> str:
 
 def fill_all(value: Any, variables: Mapping[str, str], key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: fill_all(item, variables, name) for name, item in value.items()}
+        return {name: fill_all(item, variables, _role(key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [fill_all(item, variables, key) for item in value]
     return fill(value, variables, key) if isinstance(value, str) else value
@@ -54,13 +54,18 @@ def unfilled(value: object, key: str = "") -> Iterator[tuple[str, str]]:
     """Each variable that is left outside the scripts, and the key whose value holds it."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from unfilled(item, name)
+            yield from unfilled(item, _role(key, name))
     elif isinstance(value, list):
         for item in value:
             yield from unfilled(item, key)
     elif isinstance(value, str) and key not in _SCRIPTS:
         for match in _pattern(key).finditer(value):
             yield match[match.lastindex or 0], key
+
+
+def _role(outer: str, key: str) -> str:
+    """An annotation is free text, as a variable's ``value`` is."""
+    return "value" if outer == "annotations" else key
 
 
 def _pattern(key: str) -> re.Pattern[str]:
@@ -78,7 +83,7 @@ def _prepare(node: yaml.Node, variables: Mapping[str, str], key: str, is_text: b
     pairs = []
     for name, value in node.value:
         inner = name.value if isinstance(name, yaml.ScalarNode) else ""
-        prepared = _prepare(value, variables, inner, is_text or inner in _HOLD_TEXT)
+        prepared = _prepare(value, variables, _role(key, inner), is_text or inner in _HOLD_TEXT)
         pairs.append((_prepare(name, variables, "", is_text=True), prepared))
     return yaml.MappingNode("tag:yaml.org,2002:map", pairs, node.start_mark)
 
@@ -87,8 +92,8 @@ def _prepare_scalar(node: yaml.ScalarNode, variables: Mapping[str, str], key: st
     """Where Kubernetes wants a string, take ``1.10`` or ``yes`` as it was typed."""
     typed = _HIDDEN.sub(r"${\1}", node.value)
     text = fill(typed, variables, key)
-    tag = node.tag
-    if text != typed and node.style is None:
+    tag = _TEXT
+    if node.style is None and (text != typed or node.tag != _TEXT):
         tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
     kind = tag.rpartition(":")[2]
     if kind not in ("null", "merge") and (is_text or kind not in ("int", "float", "bool")):

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def count_processes(template: PodTemplate, settings: JobSetSettings) -> int:
 
 
 def unset_variables(manifest: Object, in_values: bool) -> list[str]:
-    """Those left in the values of the containers' variables, where they may be harmless, or else those elsewhere."""
+    """Those left in annotations and variables' values, where they may be harmless, or else those elsewhere."""
     return sorted({name for name, key in unfilled(manifest) if (key == "value") == in_values})
 
 
@@ -134,17 +135,19 @@ def _cautions(manifest: Object, template: PodTemplate, settings: JobSetSettings)
     if unset := unset_variables(manifest, in_values=False):
         yield f"export {', '.join(unset)} before the sweep, as for envsubst: the JobSet cannot be submitted without"
     if unset := unset_variables(manifest, in_values=True):
-        yield f"the containers' variables name {', '.join(unset)}, not set here, so they are passed on as typed"
+        yield f"the template's variables or annotations name {', '.join(unset)}, not set here and so passed on as typed"
 
 
 def to_yaml(manifest: Object) -> str:
     """For people to read, so variables that look like secrets are masked."""
     shown = copy.deepcopy(manifest)
     spec = pod_spec(shown)
+    ours = [value for name, value in os.environ.items() if len(value) >= 8 and holds_secret(name, value)]
     for container in (*spec["containers"], *spec.get("initContainers", [])):
         for variable in container.get("env", []):
             value = str(variable.get("value", ""))
-            if value and holds_secret(variable.get("name", ""), value):
+            is_filled_in = any(secret in value for secret in ours)
+            if is_filled_in or (value and holds_secret(variable.get("name", ""), value)):
                 variable["value"] = MASK
         for key in container.keys() & {"command", "args"}:
             container[key] = list(mask_words(container[key]))

@@ -180,9 +180,8 @@ def read_template(source: str | None, folder: Path) -> PodTemplate:
 
 
 def template_error(source: str | None, folder: Path, error: ValueError) -> InputError:
-    if source is None or "\n" in source:
-        return InputError(f"jobset.pod_template: {error}")
-    return InputError(f"{folder / os.path.expanduser(source)}: {error}")
+    where = "jobset.pod_template" if source is None or "\n" in source else folder / os.path.expanduser(source)
+    return InputError(f"{where}: {' '.join(str(error).split())}")
 
 
 def parse_template(text: str, variables: Mapping[str, str]) -> PodTemplate:
@@ -333,4 +332,4 @@ def _check_shape(value: Any, shape: object, where: str) -> None:
     elif isinstance(shape, Mapping):
         for key, item in value.items():
             if key in shape or "*" in shape:
-                _check_shape(item, shape.get(key, shape.get("*")), f"{where}.{' '.join(key.split())}")
+                _check_shape(item, shape.get(key, shape.get("*")), f"{where}.{key}")

@@ -215,6 +215,7 @@ def test_a_pod_with_its_own_nics_leaves_the_hosts_network(manifest, template):
         ("spec: {containers: [{env: [A=b]}]}", r"spec\.containers\[0\]\.env\[0\] is not a map"),
         ("spec: {}\nvolumes: []", "volumes is outside `spec`"),
         ("a: 1\n---\nb: 2", "2 YAML documents"),
+        ("hostNetwork: !!bool perhaps", "hostNetwork is not true or false"),
         ("", "it is empty"),
         ("just words", "not a pod template"),
         ("a: b\n\tpassword: hunter2", "is not YAML.*line 2"),
@@ -230,6 +231,7 @@ def test_what_cannot_work_is_refused_by_name(manifest, template, message):
 
 KEYS = ["spec", "metadata", "template", "replicatedJobs", "containers", "env", "name", "value", "resources", "limits"]
 KEYS += ["ports", "labels", "nodeSelector", "kind", "image", "initContainers", "tolerations", "securityContext"]
+KEYS += ["affinity", "podAffinity", "volumes", "volumeMounts", "annotations", "items", "google.com/tpu", "${A}", "Pod"]
 TREES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(KEYS),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),

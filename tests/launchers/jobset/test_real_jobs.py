@@ -153,6 +153,16 @@ def test_variables_are_filled_in_as_text_or_asked_for(dry_run, monkeypatch):
     assert "export" not in run.said
 
 
+def test_free_text_may_keep_its_dollars_and_a_secret_that_is_filled_in_is_not_shown(dry_run, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2hunter2")
+    notes = {"script": "echo ${UNSET_X} $HOME"}
+    spec = {"containers": [{"env": [{"name": "LOGIN", "value": "me/${DB_PASSWORD}"}]}]}
+    run = dry_run({"metadata": {"annotations": notes}, "spec": spec})
+    assert (run.marks["annotations"], run.main["env"][0]["value"]) == (notes, "[masked]")
+    assert "UNSET_X, not set here and so passed on as typed" in run.said
+    assert "export" not in run.said
+
+
 def test_the_table_supplies_the_variables_that_it_knows(dry_run):
     text = TWO_CONTAINERS.replace(": 2x2x2", ": ${SHAPE_X}").replace("tpu: 2", "tpu: ${CHIPS_X}")
     run = dry_run(text.replace(": low", ": $CLASS_X").replace("${ACCOUNT}", ""), priority_class="high")
