@@ -31,7 +31,10 @@ from mxtune.launchers.jobset.template import PodTemplate, read_template
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _ACCESS = "check `context` and `namespace` in [jobset], your credentials, and that the cluster has JobSet installed"
-_PERMISSIONS = "ask for the permissions in docs/launchers/jobset-role.yaml, in this namespace"
+_PERMISSIONS = (
+    "ask for permission to create, get, list, watch and delete JobSets, to get and list pods, and to use pods/exec;"
+    " docs/launchers/jobset-role.yaml is that Role"
+)
 _VISIT = "import select, sys; select.select([0], [], [], float(sys.argv[1]))"
 
 
