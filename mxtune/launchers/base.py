@@ -60,8 +60,9 @@ class LauncherKind(Generic[Settings]):
     local: bool = False  # its hosts are this machine
     holds_tpus: Callable[[Settings], bool] = lambda settings: False  # its hosts are sure to be TPU hosts
     why_no_tpus: Callable[[Settings], str | None] = lambda settings: None  # why they cannot be, and the fix
-    # These two also get the sweep file's folder: the hosts of a slice, if the table implies them, and how many
-    # processes the user's own job runs on a host, each with its premap.
+    # These also get the sweep file's folder. They give the hosts of a slice, if the table implies them; how many
+    # processes the user's own job runs on a host, each with its premap; and a command of theirs that never runs.
     hosts_per_slice: Callable[[Settings, Path], int | None] = lambda settings, folder: None
     job_processes: Callable[[Settings, Path], int] = lambda settings, folder: 1
+    replaced_command: Callable[[Settings, Path], tuple[str, ...]] = lambda settings, folder: ()
     nic_advice: str = "attach that network to the host"

@@ -57,7 +57,9 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster, ready: Sequence[
     budget = _budget(sweep, cluster, snapshots)
     store.update(budget=budget)
     sets = flag_sets(store.run)  # the budget limits the sizes of premap
-    inventory = engine.check(cluster, sets, folder)
+    # A candidate with an interpreter of its own is checked by its own engine, and may have flags that this one lacks.
+    offered = sets[:1] if store.run.manifest.differences.python else sets
+    inventory = engine.check(cluster, offered, folder)
     _check_same_runtime(store.run, inventory.runtime)
     _check_same_release(store.run, inventory.versions.get("libtpu"))
     libtpu = inventory.versions.get("libtpu")

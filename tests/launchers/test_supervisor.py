@@ -19,6 +19,9 @@ from mxtune.launchers.channels import coordination
 from mxtune.launchers.supervisor import machine, processes, serve, wire
 from mxtune.launchers.supervisor.masking import Masker, secrets_in
 from tests.launchers.tools import alive
+from tests.support import ROOT
+
+TRAVELLERS = [*sorted(Path(serve.__file__).parent.glob("*.py")), ROOT / "mxtune/masking.py"]
 
 
 def cut(data, points):
@@ -26,12 +29,12 @@ def cut(data, points):
     return [data[start:end] for start, end in itertools.pairwise(edges) if start < end]
 
 
-@pytest.mark.parametrize("path", sorted(Path(serve.__file__).parent.glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", TRAVELLERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_it_needs_only_the_standard_library_and_the_syntax_of_python_3_9(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names
+    assert {name.partition(".")[0] for name in names if name != "mxtune.masking"} <= sys.stdlib_module_names
 
 
 def test_its_placeholders_are_those_of_jobs():

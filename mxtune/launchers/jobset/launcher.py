@@ -246,6 +246,12 @@ def _job_processes(settings: JobSetSettings, folder: Path) -> int:
     return count_processes(_template_if_readable(settings, folder), settings)
 
 
+def _replaced_command(settings: JobSetSettings, folder: Path) -> tuple[str, ...]:
+    """Without a TPU container, the first may be a sidecar, which keeps its command."""
+    template = _template_if_readable(settings, folder)
+    return template.command if template.tpu_containers or template.image in (None, settings.image) else ()
+
+
 JOBSET = LauncherKind(
     name="jobset",
     build=JobSetLauncher,
@@ -254,6 +260,7 @@ JOBSET = LauncherKind(
     holds_tpus=lambda settings: True,
     hosts_per_slice=_hosts_per_slice,
     job_processes=_job_processes,
+    replaced_command=_replaced_command,
     nic_advice=(
         "give the pods that NIC: with host_network = true in [jobset], or by a claim in the pod template"
         " (resourceClaims, or the networking.gke.io/interfaces annotation), but not both"

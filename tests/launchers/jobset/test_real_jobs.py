@@ -142,6 +142,15 @@ def test_a_template_tells_of_its_job():
     assert [parse_template(counted, known).slices for known in ({}, {"SLICES": "8"})] == [None, 8]
 
 
+def test_the_launcher_tells_which_command_it_replaces(dry_run, tmp_path):
+    def replaced(template):
+        sweep = dry_run(template).sweep
+        return sweep.launcher.replaced_command(sweep.launcher_table, tmp_path)
+
+    assert replaced(live_pod()) == ("python3", "train.py")
+    assert replaced(None) == replaced({"containers": [{"image": "proxy", "command": ["serve"]}]}) == ()
+
+
 def test_variables_are_filled_in_as_text_or_asked_for(dry_run, monkeypatch):
     run = dry_run(TWO_CONTAINERS, image="${IMAGE}")
     assert (run.marks["labels"], run.main["env"][0]["value"]) == ({"run": "ours"}, "gs://runs/ours")
