@@ -54,7 +54,7 @@ def rates(story: Story, gain: float, trials: int, design: Design = EARLY) -> Rat
 
 def row(name: str, trials: int, gain_trials: int) -> bool:
     story = STORIES[name]
-    counts = {0.0: trials, 0.1: gain_trials, 0.2: gain_trials}
+    counts = {0.0: trials, 0.1: gain_trials // 3, 0.2: gain_trials}
     none, some, large = (rates(story, gain, count) for gain, count in counts.items())
     fixed_none, fixed_some, fixed_large = (rates(story, gain, count, FIXED) for gain, count in counts.items())
     held = min(none.held, some.held, large.held)
@@ -103,7 +103,7 @@ def flat_sweeps(seeds: Sequence[int]) -> tuple[int, int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000, help="confirmations of each job with no gain")
-    parser.add_argument("--gain-trials", type=int, default=200, help="and with each gain")
+    parser.add_argument("--gain-trials", type=int, default=300, help="with a gain of 20%%; a third as many with 10%%")
     parser.add_argument("--jobs", type=int, default=200, help="whole sweeps where no flag matters")
     parser.add_argument("--only", action="append", choices=STORIES, help="this row alone; it may be repeated")
     options = parser.parse_args()

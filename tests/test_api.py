@@ -38,6 +38,16 @@ def test_compare_takes_a_mapping(tmp_path):
     assert (result.verdict, sum(line.startswith("confirm") for line in lines)) == ("faster", 7)
 
 
+def test_a_bench_and_the_diff_of_two_give_what_the_commands_print(cli, tmp_path):
+    for name in ("a", "b"):
+        result = mxtune.run_bench(out=tmp_path / name, engine="simulated", ops=["all_reduce"], sizes=("1MiB", "4MiB"))
+    assert {row["op"] for row in result.to_json()["rows"]} == {"all_reduce"}
+    assert (
+        mxtune.diff(tmp_path / "a", tmp_path / "b").to_json()
+        == cli("diff", tmp_path / "a", tmp_path / "b", "--json").json
+    )
+
+
 def test_errors_are_the_public_ones(tmp_path):
     with pytest.raises(mxtune.SweepError, match="baseline failed"):
         mxtune.run_sweep(command_sweep(tmp_path, "sys.exit(3)"), tmp_path / "run")

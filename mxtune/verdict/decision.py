@@ -90,7 +90,7 @@ class Contrast:
         if not (self.enough and self.look.doubt):
             return False
         if self.look.early:
-            return student_p(data) <= confirm.DOUBT and permutation_p(data) <= level
+            return student_p(data) <= confirm.STUDENT_LEVEL and permutation_p(data) <= level
         best_possible = 1 / math.comb(len(self.launches), self.candidates)  # 1/20, with three launches of each
         return permutation_p(data) <= max(level, best_possible) + 1e-12
 

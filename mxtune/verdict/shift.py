@@ -8,6 +8,7 @@ The error is Normal(0, noise) in a usual launch, an exponential delay in a slow 
 levels and the shift have flat priors. The posterior of the shift is summed over a grid of all the rest.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -114,16 +115,23 @@ def permutation_p(data: Comparison) -> float:
         logs[rows] -= _middle(logs[rows])
     counts = [int(data.candidate[rows].sum()) for rows in groups]
     if math.prod(math.comb(len(rows), count) for rows, count in zip(groups, counts, strict=True)) <= EXACT_LIMIT:
-        picks = product(*(combinations(rows, count) for rows, count in zip(groups, counts, strict=True)))
-        chosen = np.array([sum(pick, ()) for pick in picks])
-        labels = np.zeros((len(chosen), len(logs)), dtype=bool)
-        np.put_along_axis(labels, chosen, True, axis=1)
+        labels = _every_labelling(tuple(tuple(rows.tolist()) for rows in groups), tuple(counts))
     else:
         rng = np.random.default_rng(0)
         labels = np.tile(data.candidate, (EXACT_LIMIT, 1))
         for rows in groups:
             labels[1:, rows] = rng.permuted(labels[1:, rows], axis=1)
     return float(np.mean(_lead(logs, labels) >= _lead(logs, data.candidate[None]) - 1e-12))
+
+
+@functools.lru_cache(maxsize=16)
+def _every_labelling(groups: tuple[tuple[int, ...], ...], counts: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Each way to call so many of each group's launches the candidate's."""
+    picks = product(*(combinations(rows, count) for rows, count in zip(groups, counts, strict=True)))
+    chosen = np.array([sum(pick, ()) for pick in picks])
+    labels = np.zeros((len(chosen), sum(map(len, groups))), dtype=bool)
+    np.put_along_axis(labels, chosen, True, axis=1)
+    return labels
 
 
 def student_p(data: Comparison) -> float:

@@ -6,14 +6,24 @@ import shutil
 
 import pytest
 
-from mxtune.report import run_page
+import mxtune
+from mxtune.findings import Finding
+from mxtune.report import run_page, svg
 from mxtune.results import Failure
 from mxtune.runs.record import read_run
 from tests.support import ROOT, missing_rig, run_mxtune
-from tests.sweep.jobs import SIMULATED
+from tests.sweep.jobs import FAST_SHARD, PREMAP, SHARD, SIMULATED, command_sweep
 
 HOSTILE = '=1+1,"</title></svg><script>document.title=1</script><img src=//a.invalid/x>{{7*7}}'
 FLAG = "--xla_dump_to=/tmp/<b>a&b;$HOME"
+MISPLACED_LABELS = """[...document.querySelectorAll("svg")].flatMap(chart => {
+    const labels = [...chart.querySelectorAll("text")], size = chart.viewBox.baseVal;
+    const outside = a => a.x < -0.5 || a.y < -0.5 || a.x + a.width > size.width + 0.5 || a.y + a.height > size.height;
+    const touch = (a, b) => a.y == b.y && a.x < b.x + b.width && b.x < a.x + a.width;
+    const misplaced = label => outside(label.getBBox())
+        || labels.some(other => other != label && touch(label.getBBox(), other.getBBox()));
+    return labels.filter(misplaced).map(label => label.textContent);
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +79,37 @@ def test_a_sweep_writes_a_page_with_the_verdict_on_top(visit, run, width):
     assert page.locator("svg[aria-label^='Effect of']").count() >= 3
     assert HOSTILE in page.locator("td").all_text_contents()
     assert page.locator("script, img").count() == 0
+    assert page.locator("#launches code").all_text_contents()[-1] == str(result.candidate)
+    assert "no chip-hours" in page.inner_text("#spent")
+    assert page.evaluate(MISPLACED_LABELS) == []
+
+
+def test_long_labels_stay_inside_their_plot_and_off_each_other(visit, tmp_path):
+    scale = svg.linear([-0.5, 30], lambda share: f"{share:+.0%}")
+    rows = [["W" * 30, "M" * 30, "unset"], [f"{size} MiB" for size in range(512, 524)], ["true", "eth0,eth1,eth2,eth3"]]
+    charts = [svg.Chart("", svg.categories(row, most=len(row)), scale, width=280, height=150).render() for row in rows]
+    style = (ROOT / "mxtune" / "report" / "templates" / "style.css").read_text()
+    (tmp_path / "a.html").write_text(f'<meta charset=utf-8><style>{style}</style><div class="small">{"".join(charts)}')
+    assert visit(tmp_path / "a.html", 360).evaluate(MISPLACED_LABELS) == []
+
+
+def test_the_page_gives_the_chip_hours_of_a_job_on_tpus(tmp_path):
+    result_folder = tmp_path / "run"
+    mxtune.compare(
+        command_sweep(tmp_path, confirm=2, cluster="hosts_per_slice = 2"), {SHARD: FAST_SHARD}, result_folder
+    )
+    run = read_run(result_folder)
+    launches = tuple(dataclasses.replace(launch, wall_seconds=900) for launch in run.launches)
+    assert "8.00 chip-hours: 30 min" in run_page.render(dataclasses.replace(run, launches=launches))
+
+
+def test_the_header_marks_the_shares_as_estimates_and_names_a_small_budget(run):
+    found = read_run(run)
+    note = Finding(rule="budget-too-small", severity="note", where="search", message="raise search.launches")
+    result = dataclasses.replace(found.result, flag_shares={PREMAP: 0.75, SHARD: 0.25}, findings=(note,))
+    header = run_page.render(dataclasses.replace(found, result=result)).partition("</header>")[0]
+    for words in ("model estimates it", ": 75%", ": 25%", "The budget is too small for this space"):
+        assert words in header
 
 
 def test_a_profiles_page_has_a_timeline_and_a_map(cli, visit, run, tmp_path):

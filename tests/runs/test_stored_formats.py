@@ -1,10 +1,12 @@
 """What a release stored opens, whole, in every later one. Never edit these fixtures: add one for a new format.
 
 ``NAME`` is a finished run folder, with most launches' logs and profiles left out for size, and ``NAME.json`` is what
-``--json`` printed for it.
+``--json`` printed for it. ``unfinished-format-1`` holds a comparison that the first release stopped after five
+launches, its job, and in ``finished.json`` what that release made of all twelve.
 """
 
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -32,7 +34,8 @@ def test_a_stored_run_opens_whole(cli, tmp_path, name):
     printed = json.loads((FIXTURES / f"{name}.json").read_text())
     run = read_run(FIXTURES / name)
     assert holds(mxtune.read_result(run.path).to_json(), printed)
-    assert (len(run.launches), run.damaged) == (printed["launches"]["search"] + printed["launches"]["confirm"], ())
+    made = sum(printed["launches"][kind] for kind in ("search", "confirm", "repeated"))
+    assert (len(run.launches), run.damaged) == (made, ())
     assert cli("emit", run.path).stdout.strip() == printed["libtpu_init_args"]
     assert cli("report", run.path, "-o", tmp_path / "run.html").returncode == 0
     assert cli("report", run.path, "-o", tmp_path / "run.csv").returncode == 0
@@ -52,3 +55,20 @@ def test_a_stored_sweep_file_resumes_its_stored_run(cli, tmp_path, kept):
         shutil.rmtree(folder)
     done = cli("sweep", FIXTURES / "sweep-version-1.toml", "--out", run, "--json")
     assert (done.json["verdict"], f"after {kept} launches" in done.stderr) == ("faster", True)
+
+
+def test_a_comparison_that_the_first_release_began_ends_by_its_rule(cli, tmp_path):
+    folder = shutil.copytree(FIXTURES / "unfinished-format-1", tmp_path / "old")
+    arguments = ("compare", folder / "job.toml", "--flags=--megascale_chunk_size=4194304", "--json", "--out")
+    resumed, afresh = cli(*arguments, folder / "run").json, cli(*arguments, folder / "new").json
+    finished = json.loads((folder / "finished.json").read_text())
+    assert (resumed["verdict"], resumed["launches"]) == (finished["verdict"], finished["launches"])
+    assert resumed["gain"]["estimate"] == pytest.approx(finished["gain"]["estimate"], abs=0.002)  # of medians
+    assert (afresh["launches"]["confirm"], afresh["gain"]["estimate"]) == (7, pytest.approx(0.16, abs=0.005))
+
+
+def test_a_stored_failure_is_still_the_headline_and_fails_a_gate(cli, tmp_path):
+    assert cli("report", FIXTURES / "compare-format-1", "-o", tmp_path / "run.html").returncode == 0
+    assert "The candidate failed" in (tmp_path / "run.html").read_text()
+    result = mxtune.read_result(FIXTURES / "compare-format-1")
+    assert dataclasses.replace(result, limit=0.03).gate.outcome == "failed"

@@ -119,6 +119,23 @@ def test_the_summary_says_what_the_gain_is_and_is_not(cli, tmp_path):
     assert any(line.startswith("[bold]a\\x1b[31m  all_reduce") for line in lines)
 
 
+def test_a_benchmarks_gain_is_put_as_the_most_step_time_that_it_could_save(cli, tmp_path):
+    (tmp_path / "s.toml").write_text(SIMULATED + '[job]\nstep = "10s"\nexposed = "2s"\n')
+    arguments = ("compare", tmp_path / "s.toml", f"--flags=--{PREMAP}={GiB}", "--out", tmp_path / "run")
+    assert "If TPUs gained as much, it could save at most" in cli(*arguments).stdout
+    result = cli(*arguments, "--json").json
+    seconds = 2 * result["gain"]["estimate"]
+    assert result["step_saving"] == pytest.approx({"seconds": seconds, "share": seconds / 10})
+
+
+def test_a_failure_that_was_repeated_is_in_the_headline_and_the_findings(cli, tmp_path):
+    sweep = command_sweep(tmp_path, "if number == 2: sys.exit(3)")
+    done = cli("compare", sweep, "--flags", f"--{SHARD}={FAST_SHARD}", "--out", tmp_path / "run")
+    (headline,) = [line for line in done.stdout.splitlines() if line.startswith("Faster: ")]
+    assert "from 12 fresh launches). 1 launch failed for no known reason" in headline
+    assert "[launch-repeated] launch 2 (candidate)" in done.stdout
+
+
 def test_each_launch_has_its_flags_samples_logs_and_profile(cli, tmp_path):
     (tmp_path / "s.toml").write_text(SIMULATED)
     cli("sweep", tmp_path / "s.toml", "--out", tmp_path / "run")

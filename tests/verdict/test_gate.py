@@ -11,7 +11,6 @@ import venv
 import pytest
 
 import mxtune
-from mxtune import api
 from tests.support import ROOT
 from tests.sweep.jobs import FAST_SHARD, SHARD, command_sweep, launched
 from tests.test_docs import blocks, commands
@@ -150,7 +149,7 @@ def test_logs_are_compared_a_file_a_launch_with_an_order_to_submit_them_in(cli, 
     done = compare_logs(cli, tmp_path, "--framework", "maxtext", "--fail-if-slower", "3%")
     assert (done.returncode, "drift may pass for a gain" in done.stdout) == (status, True)
     assert "baseline, candidate, candidate, baseline, baseline" in done.stdout
-    result = api.compare_logs(tmp_path / "old", sorted((tmp_path / "new").iterdir()), metric=r"seconds: ([\d.]+)")
+    result = mxtune.compare_logs(tmp_path / "old", sorted((tmp_path / "new").iterdir()), metric=r"seconds: ([\d.]+)")
     assert (result.verdict, result.slower, result.launches.confirm) == (verdict, status == 1, 9)
     assert result.gain.low <= 1 - seconds / 5 <= result.gain.high
     json.dumps(result.to_json())
