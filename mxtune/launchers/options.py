@@ -24,7 +24,10 @@ def _words(value: object) -> object:
     if not isinstance(value, list | tuple):
         return value
     items = [str(item) if type(item) is int else item for item in value]
-    return [word for item in items for word in (_split(item) if _OPTION_AND_VALUE.match(str(item)) else [item])]
+    words = []
+    for item in items:
+        words += _split(item) if _OPTION_AND_VALUE.match(str(item)) else [item]
+    return words
 
 
 def _starts_with_an_option(words: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """TPU types as users name them, such as ``v6e-256``. xpk and gcluster read some of the same names differently."""
 
+import itertools
+import math
 import re
 from dataclasses import dataclass
 
@@ -103,7 +105,8 @@ def _split(name: str) -> tuple[Accelerator, str]:
 
 
 def _slice(accelerator: Accelerator, topology: str, chips_per_host: int) -> TpuSlice:
-    return TpuSlice(accelerator=accelerator, topology=topology, hosts=max(1, count_chips(topology) // chips_per_host))
+    hosts = max(1, count_chips(topology) // chips_per_host)
+    return TpuSlice(accelerator=accelerator, topology=topology, hosts=hosts)
 
 
 def _usual_topology(accelerator: Accelerator, chips: int) -> str | None:
@@ -117,7 +120,8 @@ def _usual_topology(accelerator: Accelerator, chips: int) -> str | None:
     if accelerator.prefix == "v4" and cubes not in _V4_CUBES:
         return f"4x4x{4 * cubes}"
     divisors = [side for side in range(1, cubes + 1) if cubes % side == 0]
-    shapes = [sorted((a, b, cubes // (a * b))) for a in divisors for b in divisors if cubes % (a * b) == 0]
+    triples = itertools.combinations_with_replacement(divisors, 3)
+    shapes = [sides for sides in triples if math.prod(sides) == cubes]
     return "x".join(str(4 * side) for side in min(shapes, key=sum))
 
 

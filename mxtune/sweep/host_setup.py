@@ -24,15 +24,19 @@ def describe_setup(sweep: SweepFile) -> str:
     script = _script(sweep)
     if not script:
         return ""
-    lines = ["Once on each host, before the checks:", *(f"  {line}" for line in mask_text(script).splitlines())]
-    return "".join(f"# {''.join(filter(str.isprintable, line.expandtabs()))}\n" for line in lines)
+    text = "# Once on each host, before the checks:\n"
+    for line in mask_text(script).expandtabs().splitlines():
+        printable = "".join(filter(str.isprintable, line))
+        text += f"#   {printable}\n"
+    return text
 
 
 def set_up(sweep: SweepFile, cluster: Cluster, folder: Path, ready: Sequence[Host] = ()) -> None:
     """Run it on the hosts that are not `ready`. Local hosts are all one machine. Raises `SweepError`."""
     script = _script(sweep)
     done = set(ready)
-    hosts = [host for host in (cluster.hosts[:1] if cluster.local else cluster.hosts) if host not in done]
+    machines = cluster.hosts[:1] if cluster.local else cluster.hosts
+    hosts = [host for host in machines if host not in done]
     if not script or not hosts:
         return
     argv = ("sh", "-c", _SHELL, "sh", str(sweep.folder.absolute()), script)

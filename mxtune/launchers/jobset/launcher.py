@@ -70,7 +70,8 @@ class JobSetLauncher(ChannelLauncher):
 
     def open(self, target: Target) -> Pipe:
         # One of these stays for each pod, and Go would let each start threads for every core.
-        return spawn(self._exec(target, *self.supervisor_command()), env={"GOMAXPROCS": "1", **os.environ})
+        env = {"GOMAXPROCS": "1", **os.environ}
+        return spawn(self._exec(target, *self.supervisor_command()), env=env)
 
     def let_go(self) -> None:
         if not self._may_hold:
@@ -125,19 +126,21 @@ class JobSetLauncher(ChannelLauncher):
         """Raises `SweepError` where waiting cannot help."""
         if jobset["spec"].get("suspend"):
             own = f"--selector=kueue.x-k8s.io/job-uid={jobset['metadata']['uid']}"
-            said = refusals.why_not_admitted(self._list_if_allowed("workloads.kueue.x-k8s.io", own))
+            workloads = self._list_if_allowed("workloads.kueue.x-k8s.io", own)
+            said = refusals.why_not_admitted(workloads)
         else:
-            said = refusals.why_not_created(jobset, self._list_if_allowed("events", "--field-selector=type=Warning"))
+            events = self._list_if_allowed("events", "--field-selector=type=Warning")
+            said = refusals.why_not_created(jobset, events)
         if fix := refusals.find_fix(said):
             raise SweepError(f"JobSet {self._name} cannot start: {said}; {fix}")
         return status.why_waiting(jobset, [], said)
 
     def _list_if_allowed(self, kind: str, selector: str) -> list[Object]:
         try:
-            items: list[Object] = json.loads(self._ask("get", kind, selector, "--output=json"))["items"]
+            listing = self._ask("get", kind, selector, "--output=json")
         except ClientError:
             return []
-        return items
+        return list(json.loads(listing)["items"])
 
     def _find(self) -> Object | None:
         """Our JobSet, if it is there and is still what the sweep file asks for."""
@@ -205,7 +208,8 @@ class JobSetLauncher(ChannelLauncher):
         try:
             return call([*self._kubectl, *arguments], advice, text)
         except ClientError as error:
-            fix = _PERMISSIONS if re.search(r"User .* cannot ", error.why) else refusals.find_fix(error.why)
+            is_forbidden = re.search(r"User .* cannot ", error.why)
+            fix = _PERMISSIONS if is_forbidden else refusals.find_fix(error.why)
             raise ClientError(error.why, fix or advice) from None
 
     def _pinned_kubectl(self) -> list[str]:
@@ -249,7 +253,8 @@ def _job_processes(settings: JobSetSettings, folder: Path) -> int:
 def _replaced_command(settings: JobSetSettings, folder: Path) -> tuple[str, ...]:
     """Without a TPU container, the first may be a sidecar, which keeps its command."""
     template = _template_if_readable(settings, folder)
-    return template.command if template.tpu_containers or template.image in (None, settings.image) else ()
+    is_the_jobs = template.tpu_containers or template.image in (None, settings.image)
+    return template.command if is_the_jobs else ()
 
 
 JOBSET = LauncherKind(

@@ -41,7 +41,8 @@ def build_pod(template: PodTemplate, reservation: Reservation, settings: JobSetS
     if template.live:
         identity.forget_the_old_pod(pod, main, template.dynamic)
     _check_chips(template, settings, hosts)
-    _fill_container(main, image, settings.chips_per_host(hosts), holder_script(reservation.name, settings.idle))
+    script = holder_script(reservation.name, settings.idle)
+    _fill_container(main, image, settings.chips_per_host(hosts), script)
     spec["containers"] = [main, *spec.get("containers", [])]
     _declare_ports(spec)
     cautions = _unpin(spec, template, hosts)
@@ -71,16 +72,25 @@ def _named(template: PodTemplate, name: str) -> Object:
 def _take_main_container(spec: Object, image: str) -> Object:
     """Remove the job's container from `spec`, found by the surest sign that any shows; else make a new one."""
     containers: list[Object] = spec.get("containers", [])
-    if with_tpus := [container for container in containers if TPU in resources(container)]:
-        spec["containers"] = [container for container in containers if TPU not in resources(container)]
+    with_tpus = [container for container in containers if TPU in resources(container)]
+    if with_tpus:
+        spec["containers"] = [other for other in containers if other not in with_tpus]
         return {"name": "mxtune"} | _as_one(with_tpus)
     signs = (
         lambda container: container.get("name") == "mxtune",
         lambda container: container.get("image", image) == image,
-        lambda container: not container.keys() & {"command", "args"} and "sidecar" not in container.get("name", ""),
+        _has_no_work_of_its_own,
     )
-    found = next((index for sign in signs for index, container in enumerate(containers) if sign(container)), None)
-    return {"name": "mxtune"} | ({} if found is None else containers.pop(found))
+    for sign in signs:
+        for index, container in enumerate(containers):
+            if sign(container):
+                return {"name": "mxtune"} | containers.pop(index)
+    return {"name": "mxtune"}
+
+
+def _has_no_work_of_its_own(container: Object) -> bool:
+    has_command = "command" in container or "args" in container
+    return not has_command and "sidecar" not in container.get("name", "")
 
 
 def _as_one(containers: list[Object]) -> Object:
@@ -92,9 +102,9 @@ def _as_one(containers: list[Object]) -> Object:
     identity.forget_place_in_slice(merged)
     for kind in ("limits", "requests"):
         asked = [container.get("resources", {}).get(kind, {}) for container in containers]
-        names = dict.fromkeys(name for one in asked for name in one)
-        if names:
-            merged["resources"][kind] = {name: _total([one[name] for one in asked if name in one]) for name in names}
+        for name in dict.fromkeys(name for one in asked for name in one):
+            quantities = [one[name] for one in asked if name in one]
+            merged["resources"].setdefault(kind, {})[name] = _total(quantities)
     for other in others:
         _add_missing(merged, other, "volumeMounts", "mountPath")
         _add_missing(merged["resources"], other["resources"], "claims", "name")
@@ -163,7 +173,8 @@ def _unpin(spec: Object, template: PodTemplate, hosts: int) -> list[str]:
         return []
     if not is_job:
         raise ValueError(f"{NODE_POOL} would put every slice in one place; remove it")
-    return [f"node pool {selector.pop(NODE_POOL)} is one slice, so the sweep takes any pools of that TPU type"]
+    pool = selector.pop(NODE_POOL)
+    return [f"node pool {pool} is one slice, so the sweep takes any pools of that TPU type"]
 
 
 def _select_nodes(pod: Object, template: PodTemplate, settings: JobSetSettings, hosts: int) -> None:
@@ -178,11 +189,12 @@ def _select_nodes(pod: Object, template: PodTemplate, settings: JobSetSettings, 
             continue
         if label in selector or template.selected(label) != value:
             _agree(selector, label, value)
+    needs_policy = find_accelerator(settings.accelerator).placement_policy and hosts > 1
     if settings.placement_policy is False:
         selector.pop(_POLICY, None)
     elif settings.placement_policy:
         _agree(selector, _POLICY, settings.placement_policy)
-    elif not template.places_itself and find_accelerator(settings.accelerator).placement_policy and hosts > 1:
+    elif needs_policy and not template.places_itself:
         cores = 2 * count_chips(settings.topology)
         selector.setdefault(_POLICY, f"{settings.accelerator}-{cores}-{settings.topology}-placement-policy")
     tolerations = spec.setdefault("tolerations", [])
@@ -201,7 +213,8 @@ def _carve_each_slice(annotations: Object, hosts: int) -> None:
     """A job of one slice asks that all its pods be in one. Several slices ask that of each, as gcluster does."""
     is_grouped = any(key.startswith((f"{_PODSET}slice-", f"{_PODSET}group-")) for key in annotations)
     if f"{_PODSET}required-topology" in annotations and not is_grouped:
-        annotations[f"{_PODSET}slice-required-topology"] = annotations.pop(f"{_PODSET}required-topology")
+        level = annotations.pop(f"{_PODSET}required-topology")
+        annotations[f"{_PODSET}slice-required-topology"] = level
         annotations[f"{_PODSET}slice-size"] = str(hosts)
 
 

@@ -32,8 +32,9 @@ def why_not_created(jobset: Object, events: Sequence[Object]) -> str:
     for event in events:
         about = event.get("involvedObject", {})
         when = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
-        is_its_job = about.get("name", "").startswith(f"{metadata['name']}-") and when >= metadata["creationTimestamp"]
-        is_ours = about.get("uid") == metadata["uid"] or is_its_job
+        is_its_job = about.get("name", "").startswith(f"{metadata['name']}-")
+        is_recent = when >= metadata["creationTimestamp"]  # an earlier JobSet had the same name
+        is_ours = about.get("uid") == metadata["uid"] or (is_its_job and is_recent)
         message = event.get("message", "")
         if is_ours and event.get("reason") in _CREATION_FAILED and not _EXPECTED.search(message):
             failures.append((when, message))

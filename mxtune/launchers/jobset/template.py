@@ -180,7 +180,9 @@ def read_template(source: str | None, folder: Path) -> PodTemplate:
 
 
 def template_error(source: str | None, folder: Path, error: ValueError) -> InputError:
-    where = "jobset.pod_template" if source is None or "\n" in source else folder / os.path.expanduser(source)
+    where = "jobset.pod_template"
+    if source is not None and "\n" not in source:
+        where = str(folder / os.path.expanduser(source))
     return InputError(f"{where}: {' '.join(str(error).split())}")
 
 
@@ -219,7 +221,15 @@ def resources(container: Object) -> Object:
 
 
 def _tpu_containers(pod: Object) -> list[Object]:
-    return [container for container in pod.get("spec", {}).get("containers", []) if TPU in resources(container)]
+    return [container for container in _containers(pod) if TPU in resources(container)]
+
+
+def _containers(pod: Object) -> list[Object]:
+    return list(pod.get("spec", {}).get("containers", []))
+
+
+def _asks_for_tpus(document: Object) -> bool:
+    return any(_tpu_containers(_find_pod(job)) for job in _jobs(document))
 
 
 def _known(value: object) -> str | None:
@@ -245,8 +255,9 @@ def _choose_workload(objects: Sequence[object]) -> Object:
         raise ValueError(f"a {_kind(objects[0])} is not supported; give a pod template, a Pod, a Job or a JobSet")
     maps = [_as_map(document) for document in workloads]
     if len(maps) > 1:
-        maps = [one for one in maps if any(_tpu_containers(_find_pod(job)) for job in _jobs(one))] or maps
-    if len(maps) > 1 and not (all(map(_is_live, maps)) and len(set(map(_jobset_name, maps))) == 1):
+        maps = list(filter(_asks_for_tpus, maps)) or maps
+    is_a_listing = all(map(_is_live, maps)) and len(set(map(_jobset_name, maps))) == 1
+    if len(maps) > 1 and not is_a_listing:
         raise ValueError(f"it holds {len(maps)} YAML documents that could be the job; give that one alone")
     return maps[0]
 
@@ -270,7 +281,7 @@ def _jobs(document: Object) -> list[Object]:
 
 
 def _is_pathways(jobs: Sequence[Object]) -> bool:
-    containers = [container for job in jobs for container in _find_pod(job).get("spec", {}).get("containers", [])]
+    containers = [container for job in jobs for container in _containers(_find_pod(job))]
     return any("pathways" in container.get("image", "") + container.get("name", "") for container in containers)
 
 
