@@ -24,7 +24,7 @@ def _words(value: object) -> object:
     if not isinstance(value, list | tuple):
         return value
     items = [str(item) if type(item) is int else item for item in value]
-    words = []
+    words: list[object] = []
     for item in items:
         words += _split(item) if _OPTION_AND_VALUE.match(str(item)) else [item]
     return words
