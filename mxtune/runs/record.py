@@ -21,6 +21,7 @@ from mxtune.runs.result import Confirmation, Differences, Result, StoredFlags
 from mxtune.search.problem import EarlierRun, Observation, Problem
 from mxtune.sweepfile.file import SweepFile, sweep_from_tables
 from mxtune.verdict.confirm import FEWEST, Design, first_release_design
+from mxtune.verdict.trust import ended_early
 
 FORMAT = 1
 
@@ -163,6 +164,20 @@ class Run:
     @property
     def design(self) -> Design:
         return self.manifest.design or first_release_design(self.sweep.search.confirm)
+
+    def flaw_of(self, launch: Launch) -> Literal["short-launch", "nan-loss"] | None:
+        """Why a search launch's time is not to be trusted, by the first launch of the baseline."""
+        first = next((each.measurement for each in self.searched if each.is_baseline), None)
+        if first is None or launch.measurement is None or launch.is_baseline:
+            return None
+        if ended_early(launch.measurement, [first]):
+            return "short-launch"
+        return "nan-loss" if launch.measurement.nan_loss and not first.nan_loss else None
+
+    def observation(self, launch: Launch) -> Observation:
+        """What the search learns from a launch. One with a flaw could never win, so it is given as a failure."""
+        observation = launch.observation()
+        return replace(observation, seconds=None) if self.flaw_of(launch) else observation
 
     def problem(self) -> Problem:
         problem = self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)

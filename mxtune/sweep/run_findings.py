@@ -3,13 +3,17 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
-from mxtune.findings import Finding
+from mxtune.findings import Finding, Severity
 from mxtune.flags.checks import numerics_notes
 from mxtune.naming import name_some
 from mxtune.results import Measurement, Timing
 from mxtune.runs.record import Launch, Run
 
 _LONG_WARM_UP = 0.2  # of a launch's steps. A first step or two that compile are not worth a note
+_FLAWS: dict[str, tuple[Severity, str]] = {
+    "short-launch": ("problem", "the job ended after far fewer steps than the baseline"),
+    "nan-loss": ("note", "the loss was NaN or infinite"),
+}
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -26,6 +30,7 @@ def findings(run: Run) -> Iterator[Finding]:
     yield from (dataclasses.replace(finding, flags={}) for finding in run.manifest.search_findings)
     yield from numerics_notes(run.candidate, "candidate")
     yield from _not_multislice(run, measured)
+    yield from _flawed_in_search(run)
     yield from _repeats(run.launches)
     yield from timing_findings([launch.measurement for launch in measured if launch.measurement])
     yield from _caveats(run, measured)
@@ -51,6 +56,14 @@ def _not_multislice(run: Run, measured: Sequence[Launch]) -> Iterator[Finding]:
 def _all_of_an_arm(some: Sequence[Launch], launches: Sequence[Launch]) -> bool:
     roles, other_roles = [launch.role for launch in some], [launch.role for launch in launches]
     return any(roles.count(role) == other_roles.count(role) for role in roles)
+
+
+def _flawed_in_search(run: Run) -> Iterator[Finding]:
+    for rule, (severity, what) in _FLAWS.items():
+        names = [f"launch {launch.number}" for launch in run.searched if run.flaw_of(launch) == rule]
+        if names:
+            message = f"with these launches' flags {what}, so the search took them for failures"
+            yield Finding(rule=rule, severity=severity, where=name_some(names), message=message)
 
 
 def _repeats(launches: Iterable[Launch]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mxtune.findings import Finding, Severity
-from mxtune.naming import name_some
+from mxtune.naming import counted, name_some
 from mxtune.results import Failure, Measurement, Timing
 from mxtune.verdict.confirm import Arm
 
@@ -107,53 +107,56 @@ def _failure_fault(failed: Sequence[ArmLaunch], tries: int) -> Fault | None:
     return None
 
 
-def _short_launches(measured: Sequence[ArmLaunch]) -> list[ArmLaunch]:
-    """Launches of a job with far fewer steps than is usual in the arm that has more."""
-    if not any(_job_timings(launch) for launch in measured):
-        return []
-    peers = _longer_arm(measured)
+def ended_early(measurement: Measurement, peers: Sequence[Measurement]) -> bool:
+    """Whether a job's launch has far fewer steps than is usual among its peers."""
     usual_steps = statistics.median_high(map(_steps, peers))
     usual_time = statistics.median_high(map(_time_run, peers))
-    few_steps = [launch for launch in measured if _steps(launch) <= SHORT * usual_steps]
-    return [launch for launch in few_steps if _time_run(launch) < SHORT_TIME * usual_time]
+    return _steps(measurement) <= SHORT * usual_steps and _time_run(measurement) < SHORT_TIME * usual_time
+
+
+def _short_launches(measured: Sequence[ArmLaunch]) -> list[ArmLaunch]:
+    peers = _longer_arm(measured)
+    return [launch for launch in measured if ended_early(launch.measurement, peers)]
 
 
 def _short_findings(short: Sequence[ArmLaunch], measured: Sequence[ArmLaunch]) -> list[Finding]:
     findings = []
     for arm in ("candidate", "baseline"):
         if own := _of(arm, short):
+            fewest = min(_steps(launch.measurement) for launch in own)
             usual = statistics.median_high(map(_steps, _longer_arm(measured)))
             message = (
-                f"the {arm} ended after {min(map(_steps, own))} timed steps, where other launches had {usual}, so"
-                " those times are left out; see at the end of its log why it stopped"
+                f"the {arm} ended after {counted(fewest, 'timed step')}, where other launches had {usual}, so those"
+                " times are left out; see at the end of its log why it stopped"
             )
             findings.append(_finding("short-launch", own, message))
     return findings
 
 
-def _longer_arm(measured: Sequence[ArmLaunch]) -> list[ArmLaunch]:
-    both = [_of("baseline", measured), _of("candidate", measured)]
-    return max(filter(None, both), key=lambda launches: statistics.median_high(map(_steps, launches)))
+def _longer_arm(measured: Sequence[ArmLaunch]) -> list[Measurement]:
+    """The launches of the arm that usually has more steps."""
+    both = [[launch.measurement for launch in _of(arm, measured)] for arm in ("baseline", "candidate")]
+    return max(filter(None, both), key=lambda own: statistics.median_high(map(_steps, own)), default=[])
 
 
-def _job_timings(launch: ArmLaunch) -> list[Timing]:
+def _job_timings(measurement: Measurement) -> list[Timing]:
     """A benchmark chooses its own number of samples, so that says nothing of how it ended."""
-    return [timing for timing in launch.measurement.timings.values() if timing.judged_by == "mean"]
+    return [timing for timing in measurement.timings.values() if timing.judged_by == "mean"]
 
 
-def _steps(launch: ArmLaunch) -> int:
-    return sum(len(timing.samples) for timing in _job_timings(launch))
+def _steps(measurement: Measurement) -> int:
+    return sum(len(timing.samples) for timing in _job_timings(measurement))
 
 
-def _time_run(launch: ArmLaunch) -> float:
-    return sum(sum(timing.samples) for timing in _job_timings(launch))
+def _time_run(measurement: Measurement) -> float:
+    return sum(sum(timing.samples) for timing in _job_timings(measurement))
 
 
 def still_falling(launches: Sequence[ArmLaunch]) -> bool:
     """In most of an arm's launches, a job's times had not settled by the end."""
     for arm in ("baseline", "candidate"):
         own = _of(arm, launches)
-        falling = sum(not all(timing.settled for timing in _job_timings(launch)) for launch in own)
+        falling = sum(not all(timing.settled for timing in _job_timings(launch.measurement)) for launch in own)
         if 2 * falling > len(own):
             return True
     return False
