@@ -123,10 +123,11 @@ def _what_differed(result: Result) -> str | None:
     parts += [f"{name}={value}" for name, value in differences.env.items()]
     if differences.python:
         parts.append(f"the interpreter {differences.python}")
-    for name in sorted({*differences.versions, *result.versions} - {"mxtune"}):
-        theirs, ours = differences.versions.get(name, "none"), result.versions.get(name, "none")
-        if theirs != ours:
-            parts.append(f"{name} {theirs} where the baseline had {ours}")
+    for name, version in differences.versions.items():
+        if name not in result.versions:
+            parts.append(f"{name} {version} (the baseline's was not seen)")
+        elif version != result.versions[name]:
+            parts.append(f"{name} {version} where the baseline had {result.versions[name]}")
     return f"The candidate had: {'; '.join(parts)}."
 
 

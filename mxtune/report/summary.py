@@ -83,7 +83,10 @@ def _export(result: Result) -> list[str]:
 
 def _next_step(result: Result, sweep: Path) -> list[str]:
     candidate = _candidate_options(result)
-    if result.verdict == "inconclusive" and not result.obstacle:
+    undecided = result.gate is not None and result.gate.outcome == "undecided"
+    if (result.verdict == "inconclusive" or undecided) and not result.obstacle:
+        if result.limit is not None:
+            candidate += f" --fail-if-slower {100 * result.limit:g}%"
         return [
             f"To settle it, {_more_launches(result)} and confirm the candidate afresh:",
             f"    mxtune compare {shlex.quote(str(sweep))} {candidate}",

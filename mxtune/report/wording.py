@@ -44,6 +44,8 @@ def interval(gain: Gain) -> str:
         return f"{1 - gain.high:,.2f} to {saved(gain.low)}"
     if gain.high <= _A_LOSS:
         return f"{percent(-gain.high)} to {saved(gain.low)}"
+    if gain.low <= _A_LOSS and gain.high < -_A_LOSS:
+        return f"{saved(gain.low)} to no change"
     if gain.low <= _A_LOSS:
         return f"{saved(gain.low)} to {percent(gain.high)} faster"
     return f"{percent(gain.low)} to {percent(gain.high)}"

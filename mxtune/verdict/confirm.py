@@ -17,14 +17,14 @@ import numpy as np
 Arm = Literal["baseline", "candidate"]
 
 TYPICAL_NOISE = 0.054  # the deviation between launches, in a public sweep on real slices
-DOUBT = 0.005  # the chance of a false claim at the last look: well under the 2% promised, as no noise fits the model
+DOUBT = 0.007  # the chance of a false claim at the last look: well under the 2% promised, as no noise fits the model
 EARLY_DOUBT = 0.006  # and at all earlier looks together: 0.002 each, of the three that 12 launches have
 FIXED_TAIL = 0.015  # left out on each side of a fixed count's 95% interval: under 2.5%, for the same reason
 PERMUTATION_LEVEL = 1 / 30  # a claim must also pass a test that assumes nothing; 7 launches can reach 1/35
 STUDENT_LEVEL = 0.007  # and an early one a t test: the loosest that kept two speeds' false claims under 2%
 # The model suspects the first launch, which is the baseline's, of being cold. Where it was not, that favours a false
 # `slower`. These two bring that back under 2% in the benchmark, at the price of one more launch to show a loss.
-LOSS_DOUBT_SHARE = 0.5
+LOSS_DOUBT_SHARE = 0.4
 LOSS_PERMUTATION_LEVEL = 1 / 60
 FUTILE_POWER = 0.1  # an answer is out of reach if the remaining launches would give it less often than this
 SMALLEST_GAIN = 0.01  # less is not worth a change of flags

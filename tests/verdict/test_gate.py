@@ -98,7 +98,8 @@ def test_without_stop_early_every_launch_is_made(tmp_path):
         (["--python", ""], "--python is empty"),
         (["--env", "A=1", "--fail-if-slower", "3"], "write 3%"),
         (["--env", "A=1", "--metric", "x"], "under [command]"),
-        (["--baseline-logs", "a"], "SWEEP cannot be used"),
+        (["--baseline-logs", "a.log", "b.log", "c.log"], "a pattern in quotes"),
+        (["--env", "A=1", "B=2"], "repeat --env"),
     ],
 )
 def test_bad_options_get_one_line_and_no_launch(cli, tmp_path, arguments, words):

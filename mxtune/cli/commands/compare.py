@@ -12,7 +12,8 @@ _LOGS = "The {}'s logs, one file a launch: a folder, a file or a quoted pattern.
 
 
 def command(
-    sweep: Annotated[Path | None, typer.Argument(metavar="[SWEEP]", help="The sweep file.", show_default=False)] = None,
+    sweep: Annotated[Path | None, typer.Argument(metavar="SWEEP", help="The sweep file.", show_default=False)] = None,
+    strays: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     flags: Annotated[
         str | None, typer.Option(metavar="STRING", help="The candidate's flags, to merge over the baseline.")
     ] = None,
@@ -44,8 +45,13 @@ def command(
     from mxtune import api
 
     if baseline_logs or candidate_logs:
-        launching = {"SWEEP": sweep, "--flags": flags, "--env": env, "--python": python}
-        _refuse({**launching, "--out": out, "--engine": engine}, "logs are only read, and nothing is launched")
+        if sweep:
+            raise InputError(
+                f"{sweep} follows no option: logs need no SWEEP, and each option takes one path; name a folder, or put"
+                " a pattern in quotes"
+            )
+        launching = {"--flags": flags, "--env": env, "--python": python, "--out": out, "--engine": engine}
+        _refuse(launching, "logs are only read, and nothing is launched")
         result = api.compare_logs(
             baseline_logs or [],
             candidate_logs or [],
@@ -57,6 +63,8 @@ def command(
         )
     elif sweep is None:
         raise InputError("there is nothing to compare; give a SWEEP file, or --baseline-logs and --candidate-logs")
+    elif strays:
+        raise InputError("there is more than one SWEEP; put a --flags string in quotes, and repeat --env for each")
     else:
         reading = {"--framework": framework, "--metric": metric, "--unit": unit, "--skip": skip}
         _refuse(reading, "it is for logs, and a sweep file sets it under [command]")
