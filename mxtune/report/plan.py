@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mxtune.naming import counted, name_some
 from mxtune.report.terminal import finding_lines, table
-from mxtune.sweep.cost import Cost
+from mxtune.sweep.cost import CLEAR_GAIN, Cost, confirming_launches
 from mxtune.sweep.plan import CasePlan, Plan, PremapPlan
 from mxtune.units import format_duration, format_size
 
@@ -24,9 +24,9 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         ("Cannot matter", plan.space.inert),
         ("Settings", [f"{plan.space.distinct:,} distinct, of {plan.space.settings:,}"]),
         ("Premap", _premap(plan.premap)),
-        ("Launches", [f"at most {sweep.search.launches} to search, and {sweep.search.confirm} to confirm"]),
+        ("Launches", _launches(plan)),
         ("Smallest gain", [_gain(plan.smallest_gain)]),
-        ("Cost", [_cost(plan.cost)]),
+        ("Cost", _cost(plan.cost)),
         ("Payoff", _payoff(plan)),
         ("Assuming", plan.cost.assumptions),
     ):
@@ -69,9 +69,24 @@ def _gain(gain: float | None) -> str:
     return f"about {gain:.0%} would be confirmed four times in five"
 
 
-def _cost(cost: Cost) -> str:
+def _launches(plan: Plan) -> list[str]:
+    search = plan.sweep.search
+    lines = [f"at most {search.launches} to search, and {search.confirm} to confirm"]
+    clear, absent = (confirming_launches(plan.sweep, gain) for gain in (CLEAR_GAIN, 0))
+    if min(clear, absent) < search.confirm:
+        lines.append(
+            f"expected to confirm: about {clear:.0f} for a gain of {CLEAR_GAIN:.0%}, {absent:.0f} for a candidate "
+            "with none, and 0 with no candidate"
+        )
+    return lines
+
+
+def _cost(cost: Cost) -> list[str]:
     chips = f"{cost.chip_hours:,.1f} chip-hours on {counted(cost.chips, 'chip')}" if cost.chips else "no chip-hours"
-    return f"about {format_duration(cost.seconds)}, and {chips}"
+    lines = [f"about {format_duration(cost.seconds)}, and {chips}"]
+    if cost.expected_chip_hours < cost.chip_hours:
+        lines.append(f"that is the whole budget; expect {cost.expected_chip_hours:,.1f} for a gain of {CLEAR_GAIN:.0%}")
+    return lines
 
 
 def _payoff(plan: Plan) -> list[str]:

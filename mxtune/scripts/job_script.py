@@ -242,18 +242,22 @@ def _role(node: Node) -> Role:
 
 
 def _lift_variables(before: list[Statement], command: Statement) -> tuple[dict[str, str], list[Statement], str]:
-    """The variables that are set once, to plain text, for the job; and the statements and the command without them."""
+    """The job's variables that are set once, to plain text, before any use; and the rest without them."""
     everything = [node for each in (*before, command) for node in _below(each.node)]
     times_set = Counter(_name(node) for node in everything if node.kind == "variable_assignment")
+
+    variables: dict[str, str] = {}
+    kept: list[Statement] = []
 
     def settings(nodes: list[Node]) -> dict[str, str]:
         if not all(node.kind == "variable_assignment" and _is_plain(node) for node in nodes):
             return {}
         pairs = ["".join(_unquoted(node)).partition("=") for node in nodes]
-        return {name: value for name, _, value in pairs} if all(times_set[name] == 1 for name, *_ in pairs) else {}
+        earlier_words = set(re.findall(r"\w+", joined(kept)))
+        if any(times_set[name] > 1 or name in earlier_words for name, _, _ in pairs):
+            return {}
+        return {name: value for name, _, value in pairs}
 
-    variables: dict[str, str] = {}
-    kept = []
     for each in before:
         exported = settings(each.node.parts) if re.match(r"export\s", each.text) else {}
         variables |= exported

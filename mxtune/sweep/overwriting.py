@@ -1,4 +1,7 @@
-"""Warns, before a chip is held, where the user's job would undo the flags that each launch gives it."""
+"""Warns, before a chip is held, where the job would undo a launch's flags, or a sweep lose a part of the job."""
+
+import json
+from collections.abc import Sequence
 
 from mxtune.engines.command.frameworks import FRAMEWORKS, framework_of
 from mxtune.engines.command.settings import CommandSettings
@@ -19,7 +22,32 @@ def overwrite_notes(sweep: SweepFile) -> list[Finding]:
         settings = sweep.setup().table(CommandSettings)
         notes += _blank_notes(_COMMAND, " ".join(settings.run))
         notes += _command_notes(sweep, settings)
-    return notes
+    replaced = sweep.launcher.replaced_command(sweep.launcher_table, sweep.folder)
+    return notes + (_lost_notes(sweep, replaced) if replaced else [])
+
+
+def _lost_notes(sweep: SweepFile, replaced: Sequence[str]) -> list[Finding]:
+    """What the command that the hosts would have run does before its job, and the sweep file does not."""
+    from mxtune.scripts.job_script import command_script, joined, split_job
+    from mxtune.sweepfile.job_draft import Secrets, is_set_by_mxtune
+
+    text = command_script(replaced)
+    script = split_job(text, is_set_by_mxtune)
+    run = " ".join(sweep.setup().table(CommandSettings).run) if sweep.engine.own_job else ""
+    exports = [name for name in script.variables if name not in sweep.tables.env and name not in run]
+    losses = []
+    if exports:
+        losses.append(f"its exports of {name_some(exports, 12)} are lost; put those that are needed under [env]")
+    if script.setup and sweep.cluster.setup is None and script.setup[-1].text not in run:
+        setup = json.dumps(Secrets(text).masked(joined(script.setup)))
+        losses.append(f"its set-up lines are lost; to keep them, write setup = {setup} under [cluster]")
+    if VARIABLE in script.dropped and not sweep.baseline_flags:
+        losses.append(f"its {VARIABLE} is lost; put those flags under [baseline]")
+    message = "the template's command is replaced, so {}"
+    return [
+        Finding(rule="command-replaced", severity="note", where=sweep.launcher.name, message=message.format(loss))
+        for loss in losses
+    ]
 
 
 def _blank_notes(where: str, command: str) -> list[Finding]:

@@ -15,7 +15,7 @@ from mxtune.launchers.tpus import find_accelerator
 from mxtune.search.problem import Auto
 from mxtune.search.space import entries
 from mxtune.search.survey import SpaceSurvey, space_notes, survey
-from mxtune.sweep.cost import Cost, chips_per_host, estimate_cost
+from mxtune.sweep.cost import CLEAR_GAIN, Cost, chips_per_host, confirming_launches, estimate_cost
 from mxtune.sweep.overwriting import overwrite_notes
 from mxtune.sweep.payoff import Payoff, estimate_payoff, payoff_notes
 from mxtune.sweep.wiring import make_engine
@@ -87,6 +87,10 @@ class Plan:
             "packs": [{"name": pack.name, "flags": dict(pack.flags)} for pack in self.sweep.packs],
             "premap": self.premap.to_json(),
             "launches": {"search": self.sweep.search.launches, "confirm": self.sweep.search.confirm},
+            "expected_launches": {
+                "confirm": confirming_launches(self.sweep, CLEAR_GAIN),
+                "confirm_without_gain": confirming_launches(self.sweep, 0),
+            },
             "smallest_gain": None if self.smallest_gain is None else round(self.smallest_gain, 4),
             "cost": self.cost.to_json(),
             "payoff": self.payoff.to_json() if self.payoff else None,

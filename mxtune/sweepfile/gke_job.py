@@ -128,7 +128,8 @@ def _from_command(submission: Submission) -> GkeJob:
         one_container = options.has("--no-use-parallel-containers", "--gke-disable-parallel-containers")
         job.table["job_processes"] = 1 if one_container else 2
     cluster = options.typed("--cluster", "-c")
-    job.remarks.append(f"The sweep goes to kubectl's current context; point that at cluster {cluster}".strip() + ".")
+    target = f"cluster {cluster}" if cluster else "the job's cluster"
+    job.remarks.append(f"The sweep goes to kubectl's current context; point that at {target}, or set context.")
     return job
 
 
@@ -250,6 +251,7 @@ def _from_manifest(submission: Submission) -> GkeJob:
     job.table["image"] = template.image or "${IMAGE}"
     _check_image(job)
     _name_slice(job)
+    _put(job.table, "topology", template.topology)
     _put(job.table, "namespace", template.namespace)
     _put(job.table, "queue", template.queue)
     _put(job.table, "priority_class", template.priority_class)

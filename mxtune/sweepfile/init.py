@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mxtune.engines.base import EngineKind
+from mxtune.engines.command.frameworks import FRAMEWORKS
 from mxtune.engines.kinds import ENGINES, ON_TPUS, RUNS_ANYWHERE
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
@@ -19,6 +20,7 @@ from mxtune.search.survey import advised_launches
 from mxtune.sweepfile.file import sweep_from_tables
 from mxtune.sweepfile.folding import MOST_CASES, Fold, fold_cases
 from mxtune.sweepfile.job_draft import Secrets, draft_job
+from mxtune.sweepfile.job_table import USUAL_SAMPLES
 from mxtune.sweepfile.known_job import KnownJob
 from mxtune.sweepfile.packs import suited_packs
 from mxtune.sweepfile.schema import VERSION, SearchTable
@@ -105,7 +107,7 @@ class _Draft:
         self.job = job
         self.shape = job.shape or SAMPLE
         self.gke = None if kind.most_local_hosts else copy.deepcopy(job.gke)
-        self.secrets = Secrets(job)
+        self.secrets = Secrets(*job.texts, job.script)
         self.script = draft_job(job, self.secrets, kind.own_job)
         self.remarks: list[str] = []
         self.slices, self.hosts = self._size()
@@ -222,7 +224,7 @@ class _Draft:
         else:
             self.remarks.append("Could not tell the trainer, so metric is MaxText's; make it find your step's seconds.")
             text += _ANY_METRIC
-        samples = 20
+        samples = FRAMEWORKS[self.script.framework].samples if self.script.framework else USUAL_SAMPLES
         return f"{text}samples = {samples}                # end each launch once it has printed this many times\n"
 
     def _baseline(self) -> str:

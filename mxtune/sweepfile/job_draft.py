@@ -9,7 +9,7 @@ from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.flags.flagset import FlagSet
 from mxtune.masking import MASK, holds_secret, mask_text, mask_words, secrets_in_variable, secrets_in_words
 from mxtune.naming import name_some
-from mxtune.scripts.job_script import JobScript, joined, split_job
+from mxtune.scripts.job_script import JobScript, Statement, joined, split_job
 from mxtune.sweepfile.known_job import KnownJob
 
 _PLACE_IN_JOB = re.compile(
@@ -42,11 +42,11 @@ class JobDraft:
 class Secrets:
     """Masks what looks like a secret, and any value that the launch files keep under a secret's name."""
 
-    def __init__(self, job: KnownJob) -> None:
-        values = secrets_in_words([*job.texts, job.script])
-        for text in job.texts:
+    def __init__(self, *texts: str) -> None:
+        values = secrets_in_words(texts)
+        for text in texts:
             for name, value in re.findall(r"""\b([A-Za-z_]\w*)=["']?([\w+/=.:@-]+)""", text):
-                if name.isupper() and not re.search(r"^[./]|^gs:", value):
+                if name.isupper() and not _names_a_file(name, value):
                     values += secrets_in_variable(name, value)
         self._values = sorted({value for value in values if len(value) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
@@ -58,32 +58,38 @@ class Secrets:
 
 def draft_job(job: KnownJob, secrets: Secrets, own_job: bool) -> JobDraft:
     """With `own_job` the sweep runs the job's command. Without, a benchmark runs where the job would."""
-    script = split_job(job.script, _is_set_by_mxtune)
+    script = split_job(job.script, is_set_by_mxtune)
     draft = JobDraft(setup=secrets.masked(joined(script.setup)))
     given = job.gke.variables if job.gke else {}
     _sort_variables(draft, {**given, **script.variables}, secrets)
     if own_job and script.command:
         draft.framework = framework_of(script.command)
         draft.run = [secrets.masked(word) for word in mask_words(_renamed(script).argv())]
-    draft.remarks += _replacement_remarks(draft, script, own_job)
+    draft.remarks += _replacement_remarks(draft, script, secrets, own_job)
     draft.remarks += _blank_remarks(draft, job)
     return draft
 
 
-def _is_set_by_mxtune(name: str) -> bool:
+def _names_a_file(name: str, value: str) -> bool:
+    """Where a secret is kept is no secret."""
+    return name.endswith(("CREDENTIALS", "_FILE", "_PATH", "_DIR")) and value.startswith(("/", "./", "gs://"))
+
+
+def is_set_by_mxtune(name: str) -> bool:
     return name in libtpu_env(FlagSet()) or bool(_PLACE_IN_JOB.fullmatch(name))
 
 
 def _sort_variables(draft: JobDraft, variables: Mapping[str, str], secrets: Secrets) -> None:
     for name, value in variables.items():
-        if _is_set_by_mxtune(name):
+        if is_set_by_mxtune(name):
             continue
-        if value and not value.startswith("/") and (holds_secret(name, value) or secrets.masked(value) != value):
+        is_secret = holds_secret(name, value) and not _names_a_file(name, value)
+        if value and (is_secret or secrets.masked(value) != value):
             draft.secrets.append(name)
         elif _REFERENCE.search(value):
             draft.unknown[name] = value
         else:
-            draft.env[name] = secrets.masked(value)
+            draft.env[name] = value
 
 
 def _renamed(script: JobScript) -> JobScript:
@@ -91,27 +97,30 @@ def _renamed(script: JobScript) -> JobScript:
     return replace(script, command=_RUN_NAME.sub("run_name=mxtune-{launch}", script.command))
 
 
-def _brief(statements: Iterable[str]) -> str:
-    lines = [" ".join(text.split()) for text in map(mask_text, statements)]
+def _brief(statements: Iterable[Statement], secrets: Secrets) -> str:
+    """They are masked before they are cut short, since half a secret would not be found."""
+    lines = [" ".join(secrets.masked(each.text).split()) for each in statements]
     return name_some(f"`{line}`" if len(line) <= 50 else f"`{line[:46]} ...`" for line in lines)
 
 
-def _replacement_remarks(draft: JobDraft, script: JobScript, own_job: bool) -> list[str]:
+def _replacement_remarks(draft: JobDraft, script: JobScript, secrets: Secrets, own_job: bool) -> list[str]:
     remarks = []
     if draft.env:
-        remarks.append(f"A sweep replaces the job's command, so its variables are under [env]: {name_some(draft.env)}.")
+        names = name_some(draft.env, 12)
+        remarks.append(f"A sweep replaces the job's command, so its variables are under [env]: {names}.")
     if script.setup:
-        lines = _brief(draft.setup.replace(" && ", "\n").splitlines())
+        lines = _brief([each for each in script.setup if not each.text.startswith("set ")], secrets)
         remarks.append(f"Its set-up lines are in [cluster] setup, to run once on each host: {lines}.")
     if dropped := [name for name in script.dropped if _PLACE_IN_JOB.fullmatch(name)]:
         remarks.append(f"Left out {name_some(dropped)}: each host gets its place from the launcher.")
-    lost = [each.text for each in script.prelude if re.match(r"(export|source|\.|ulimit|unset|conda)\b", each.text)]
+    lost = [each for each in script.prelude if re.match(r"(export|source|\.|ulimit|unset|conda)\b", each.text)]
     if lost and not own_job:
-        remarks.append(f"The benchmark starts without {_brief(lost)}; if it needs that, use [env] or [cluster] python.")
+        lines = _brief(lost, secrets)
+        remarks.append(f"The benchmark starts without {lines}; if it needs that, use [env] or [cluster] python.")
     if not own_job:
         return remarks
     if script.after:
-        remarks.append(f"Left out what follows the job: {_brief(each.text for each in script.after)}.")
+        remarks.append(f"Left out what follows the job: {_brief(script.after, secrets)}.")
     if draft.run:
         renamed = " Each has a run_name of its own." if "run_name=mxtune-" in " ".join(draft.run) else ""
         remarks.append(

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from mxtune.tables import Count, Duration, Table
 from mxtune.units import format_duration, parse_duration
 
+USUAL_SAMPLES = 20  # the steps that a launch of the job is timed for, where nothing else tells
+
 
 def _with_unit(value: object) -> object:
     """Elsewhere a bare number is seconds, but here it is as likely to mean hours or steps."""

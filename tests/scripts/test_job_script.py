@@ -32,6 +32,7 @@ def split(script):
         ("echo 1 > /proc/x && echo hi && python t.py", {}, "echo 1 > /proc/x", ["python", "t.py"]),
         ("cd a && pip install . && python t.py", {}, "cd a && pip install .", ["bash", "-c", "cd a && python t.py"]),
         (f"bash -ec 'export A=1 {V}=--a; python t.py'", {"A": "1"}, "", ["python", "t.py"]),
+        ("unset A; export A=1; python t.py", {}, "", ["bash", "-c", "unset A\nexport A=1\npython t.py"]),
         ("export P=$P:/x\npython t.py", {}, "", ["bash", "-c", "export P=$P:/x\npython t.py"]),
         (
             "echo Start: $(date); _term() (kill $!); trap _term TERM; (set -e && python t.py) & PID=$!; wait $PID",

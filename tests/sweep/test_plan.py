@@ -1,11 +1,16 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.real_slices import read_public_rows
+from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
+from mxtune.sweep.plan import plan_sweep
+from mxtune.sweepfile.file import sweep_from_tables
 from mxtune.units import GiB, MiB
-from tests.support import ROOT
+from tests.support import ROOT, shared
 
 GRADIENTS = '[[case]]\nname = "gradients"\nop = "all_reduce"\nbytes = "32MiB"\n'
 PERMUTE = '[[case]]\nop = "permute"\nbytes = "512MiB"\n'
@@ -143,3 +148,73 @@ def test_it_starts_nothing_writes_nothing_and_loads_no_runtime(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, ROOT / "sweeps/quickstart.toml"], cwd=tmp_path, check=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ("python3 train.py", []),
+        ("export LIBTPU_INIT_ARGS=--xla_a=1 && python3 train.py", ["flags-overwritten"]),
+        (f'LIBTPU_INIT_ARGS="$LIBTPU_INIT_ARGS --{CHUNK_SIZE.name}=1" python3 train.py', ["flags-overwritten"]),
+        ('LIBTPU_INIT_ARGS="$LIBTPU_INIT_ARGS --xla_not_swept=1" python3 train.py', []),
+        ("bash train.sh", ["flags-overwritten"]),
+        ("bash /app/train.sh", ["script-unread"]),
+        ("python3 -m axlearn.common.launch_trainer_main", ["flags-overwritten"]),
+    ],
+)
+def test_a_job_that_would_overwrite_the_flags_is_noted(plan, tmp_path, run, expected):
+    (tmp_path / "train.sh").write_text("export LIBTPU_INIT_ARGS=--xla_a=1\npython3 train.py\n")
+    tables = f"[command]\nrun = {json.dumps(run)}\nmetric = 'took (.*)'\n"
+    assert rules(plan(cluster("command"), tables, "--json")) == expected
+
+
+def test_packs_are_shown_with_what_they_cannot_do_and_what_they_change(plan):
+    packs = '[[pack]]\nname = "overlap"\n[[pack]]\nname = "lossy"\nflags = "--megascale_quantization_exponent_bits=5"\n'
+    benchmark = plan(cluster("jax"), GRADIENTS + packs + "[search]\nlaunches = 2", "--json")
+    assert set(rules(benchmark)) == {"budget-too-small", "flags-cannot-show", "changes-numerics"}
+    assert [pack["name"] for pack in benchmark.json["packs"]] == ["overlap", "lossy"]
+    assert rules(plan(cluster("command"), JOB + packs, "--json")) == ["changes-numerics"]
+    assert "pack overlap: xla_tpu_" in plan(cluster("command"), JOB + packs).stdout
+
+
+def test_no_public_launch_is_said_to_be_short_of_premap(tmp_path):
+    rows = read_public_rows(shared("facts/real-slices.tsv"))
+    for row in {(row.tpu, row.slices, row.case, row.flags.size(PREMAP)): row for row in rows}.values():
+        common = {
+            "baseline": {"flags": str(row.flags)},
+            "case": [{"op": row.case.op, "bytes": row.case.bytes, "dtype": row.case.dtype}],
+            "space": {CHUNK_SIZE.name: [4 * MiB, 8 * MiB]},
+        }
+        for engine, tables in (
+            ({"engine": "simulated"}, {"simulated": {"preset": row.tpu}}),
+            ({"engine": "jax", "launcher": "jobset"}, {"jobset": {"image": "i", "accelerator": f"{row.tpu}-16"}}),
+        ):
+            sweep = sweep_from_tables({"cluster": {**engine, "slices": row.slices}, **common, **tables}, tmp_path)
+            assert "premap-exhausted" not in [finding.rule for finding in plan_sweep(sweep, FlagSet()).findings]
+
+
+def test_the_expected_launches_stand_beside_the_most(plan):
+    early = plan(cluster("jax"), GRADIENTS, "--json").json
+    fixed = plan(cluster("jax"), GRADIENTS + "[search]\nstop_early = false", "--json").json
+    assert all(6 <= count <= 8.5 for count in early["expected_launches"].values())
+    assert set(fixed["expected_launches"].values()) == {12}
+    assert early["cost"]["expected_chip_hours"] < early["cost"]["chip_hours"] == fixed["cost"]["expected_chip_hours"]
+    assert "expected to confirm: about" in plan(cluster("jax"), GRADIENTS).stdout
+
+
+@pytest.mark.parametrize(("framework", "seconds"), [("maxtext", 180 + 5 * 2), ("axlearn", 600)])
+def test_a_launch_of_the_job_takes_its_steps_up_to_the_timeout(plan, framework, seconds):
+    tables = f'[command]\nrun = "job"\nframework = "{framework}"\nsamples = 2\n[job]\nstep = "2s"'
+    assert plan(cluster("command"), tables, "--json").json["cost"]["launch_seconds"] == seconds
+
+
+def test_what_a_templates_command_does_and_the_sweep_does_not_is_offered(plan, tmp_path):
+    script = "pip install x; export A=1 LIBTPU_INIT_ARGS=--xla_a=1; python t.py"
+    (tmp_path / "pod.yaml").write_text(f"containers: [{{name: a, image: i, command: [bash, -c, '{script}']}}]")
+    tables = f'{GRADIENTS}[jobset]\nimage = "i"\naccelerator = "v6e-16"\npod_template = "pod.yaml"\n'
+    head = cluster("jax", more='launcher = "jobset"\n')
+    text = " ".join(plan(head, tables).stdout.split())
+    for words in ("exports of A are lost", 'setup = "pip install x"', "LIBTPU_INIT_ARGS is lost"):
+        assert words in text
+    kept = f'{tables}[env]\nA = "1"\n[baseline]\nflags = "--xla_a=1"'
+    assert rules(plan(f'{head}setup = "pip install x"', kept, "--json")) == []

@@ -109,7 +109,7 @@ def test_an_xpk_command_gives_its_cluster_its_flags_and_its_job(cli, init):
         ("xpk workload create --device-type v6e-8", 2, "2x4"),
         ("gcluster job submit --compute-type v6e-8", 1, "2x4"),
         ("xpk workload create --tpu-type=v5p-128", 16, "4x4x4"),
-        ("gcluster job submit --compute-type=v5p-128", 32, "4x4x8"),
+        ("$TOOL job submit --compute-type=v5p-128", 32, "4x4x8"),
     ],
 )
 def test_a_type_means_what_its_tool_takes_it_to(init, command, hosts, topology):
@@ -167,11 +167,11 @@ def test_what_cannot_be_seen_is_said_or_taken_from_this_shell(init, monkeypatch)
 @pytest.mark.parametrize(
     "text",
     [
-        xpk(f"export HF_TOKEN={TOKEN}; python t.py"),
+        xpk(f"export HF_TOKEN={TOKEN} AWS_SECRET_ACCESS_KEY=/{TOKEN[::-1]}; python t.py"),
         xpk(f"python t.py hf_access_token={TOKEN}; curl -H 'Authorization: Bearer {TOKEN}' https://example.com"),
         xpk(f"git clone https://me:{TOKEN}@example.com/r && python t.py --api-key {TOKEN}"),
         xpk(options=f"--tpu-type=v6e-16 --env WANDB_API_KEY={TOKEN}"),
-        f'MY_KEY={TOKEN}\nxpk workload create --tpu-type=v6e-16 --command "auth $MY_KEY; A=$MY_KEY python t.py $MY_KEY"',
+        f'MY_KEY={TOKEN}\nxpk workload create --command "auth $MY_KEY; A=$MY_KEY python t.py $MY_KEY"',
         JOBSET,
         IN_A_SCRIPT,
     ],
@@ -179,7 +179,9 @@ def test_what_cannot_be_seen_is_said_or_taken_from_this_shell(init, monkeypatch)
 def test_no_secret_is_written_or_said(init, text, options):
     done = init(text, *options)
     assert done.returncode == 0
-    assert TOKEN not in done.stderr + "".join(path.read_text() for path in done.path.parent.iterdir())
+    everything = done.stderr + "".join(path.read_text() for path in done.path.parent.iterdir())
+    assert TOKEN not in everything
+    assert TOKEN[::-1] not in everything
 
 
 def test_a_secret_reaches_the_job_from_the_shell_and_a_masked_one_is_noted(cli, init):
@@ -240,7 +242,7 @@ def test_a_proxy_has_the_jobs_slices_and_cases_on_one_host_each(cli, init, text,
     ("text", "cause"),
     [
         (xpk().replace("create", "create-pathways"), "Pathways"),
-        (xpk(options="--tpu-type=v6e-100"), "no v6e-100"),
+        (xpk(options="--tpu-type=v6e-100"), "v6e-100"),
         (xpk(options="--device-type=h100-80gb-8"), "not a supported TPU"),
         (xpk(options="--tpu-type=v6e-16 --num-slices=two"), "--num-slices"),
         ("#!/bin/sh\nkubectl apply -f job.yaml", "the JobSet itself"),

@@ -63,6 +63,15 @@ def option_values(argv: list[Text], *names: str) -> list[Text]:
     return values
 
 
+def _with_its_tool(argv: list[Text]) -> list[Text]:
+    """Scripts often keep the path of xpk or gcluster in a variable, and then its arguments tell which it is."""
+    arguments = "" if argv[0].known else " ".join(word.chars for word in argv[1:])
+    for tool, pattern in (("xpk", r"workload create"), ("gcluster", r"job submit.* --compute-type")):
+        if re.match(pattern, arguments, re.S) and not _program(argv[0]).startswith(tool):
+            return [Text.made(tool, argv[0].at()), *argv[1:]]
+    return argv
+
+
 def _inner_command(argv: list[Text]) -> int:
     """Where the wrapped command starts. Only a program's name tells, since the options before it vary so."""
     start = 1
@@ -84,6 +93,7 @@ class Launchers:
     def start(self, argv: list[Text], environment: Environment, stdin: Text | None, barrier: str) -> list[Invocation]:
         """The jobs that a command starts."""
         self.reading.spend(len(argv))
+        argv = _with_its_tool(argv)
         name, origin = _program(argv[0]), argv[0].at()
         if stdin and re.search(r"(?m)^kind: *JobSet", stdin.chars):
             self.reading.handovers.append(Handover(argv, manifest=stdin))
