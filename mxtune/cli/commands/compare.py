@@ -12,8 +12,9 @@ _LOGS = "The {}'s logs, one file a launch: a folder, a file or a quoted pattern.
 
 
 def command(
-    sweep: Annotated[Path | None, typer.Argument(metavar="SWEEP", help="The sweep file.", show_default=False)] = None,
-    strays: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="SWEEP", help="One sweep file; none with logs.", show_default=False)
+    ] = None,
     flags: Annotated[
         str | None, typer.Option(metavar="STRING", help="The candidate's flags, to merge over the baseline.")
     ] = None,
@@ -44,6 +45,7 @@ def command(
     """Compare a candidate with the baseline, in fresh launches or from the logs of your own."""
     from mxtune import api
 
+    sweep = files[0] if files else None
     if baseline_logs or candidate_logs:
         if sweep:
             raise InputError(
@@ -63,7 +65,7 @@ def command(
         )
     elif sweep is None:
         raise InputError("there is nothing to compare; give a SWEEP file, or --baseline-logs and --candidate-logs")
-    elif strays:
+    elif files and len(files) > 1:
         raise InputError("there is more than one SWEEP; put a --flags string in quotes, and repeat --env for each")
     else:
         reading = {"--framework": framework, "--metric": metric, "--unit": unit, "--skip": skip}
