@@ -1,4 +1,4 @@
-"""The open runtime beside libtpu's, whose times are recorded: does it rank settings alike, and charge alike for faults?"""
+"""The open runtime beside libtpu's, whose times are recorded: the ranks of settings, and the cost of faults."""
 
 import argparse
 import sys

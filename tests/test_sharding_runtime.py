@@ -1,5 +1,6 @@
-"""The sharding rule against libtpu's own runtime."""
+"""The sharding rule against each runtime's profiles, and against those recorded of libtpu's."""
 
+import json
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ from mxtune import sharding
 from mxtune.diagnose.logs import premap_evidence
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.flags.flagset import FlagSet
+from mxtune.flags.parse import read_flags
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.profiles.calls import READ, SEND, plane_actions, plane_calls
 from mxtune.profiles.collectives import observed_pieces
@@ -18,12 +20,12 @@ from mxtune.profiles.logs import read_logs
 from mxtune.profiles.read import read_profiles
 from mxtune.units import MiB
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
-from tests.support import old_libtpu
-
-pytestmark = pytest.mark.libtpu
+from tests.engines.rig import RUNTIMES
+from tests.support import old_libtpu, shared
 
 CASES_PER_OP = 8
 MOST_PIECES = 60
+ONE_STEP = BenchmarkSettings(samples=1, warmup=0, profile_steps=1)
 
 
 def draw(seed, slices):
@@ -66,9 +68,9 @@ def reads_and_largest_sends(path):
     }
 
 
-def check_rule(seed, slices, folder, env=None, unmerged=None):
+def check_rule(runtime, seed, slices, folder, env=None, unmerged=None):
     flags, cases = draw(seed, slices)
-    emulate(cases, slices, flags, folder, BenchmarkSettings(samples=1, warmup=0, profile_steps=1), env)
+    emulate(cases, slices, flags, folder, ONE_STEP, env, runtime)
     layouts = {case.name: sharding.layout(case, flags, slices) for case in cases}
     pieces = observed_pieces(read_profiles([folder / "plugins"]), cases, slices)
     assert pieces == {name: layout.pieces for name, layout in layouts.items()}, flags
@@ -81,19 +83,33 @@ def check_rule(seed, slices, folder, env=None, unmerged=None):
         assert max(sends) == layout.largest_piece, (case, flags)
 
 
-@pytest.mark.parametrize(("seed", "slices"), [(1, 2), (4, 5)])
-def test_layouts_are_those_in_the_runtimes_profiles(tmp_path, seed, slices):
-    check_rule(seed, slices, tmp_path)
+@pytest.mark.parametrize(
+    ("runtime", "seed", "slices"),
+    [("open", 4, 3), *(pytest.param("libtpu", *draw, marks=pytest.mark.libtpu) for draw in ((1, 2), (4, 5)))],
+)
+def test_layouts_are_those_in_the_runtimes_profiles(tmp_path, runtime, seed, slices):
+    check_rule(runtime, seed, slices, tmp_path)
 
 
+def test_the_open_runtime_cuts_the_pieces_that_libtpu_was_seen_to(tmp_path):
+    for number, recording in enumerate(json.loads(shared("recorded-pieces.json").read_text())):
+        slices, folder = recording["slices"], tmp_path / str(number)
+        recorded = {Case(name=f"{op}-{size}", op=op, bytes=size): pieces for op, size, pieces in recording["cases"]}
+        emulate(recorded, slices, read_flags(recording["flags"], "flags"), folder, ONE_STEP)
+        pieces = observed_pieces(read_profiles([folder / "plugins"]), recorded, slices)
+        assert pieces == {case.name: count for case, count in recorded.items()}
+
+
+@pytest.mark.libtpu
 def test_the_oldest_libtpu_has_the_same_rule_but_merges_no_reads_of_an_all_gather(tmp_path):
-    check_rule(5, 3, tmp_path, {"PYTHONPATH": str(old_libtpu())}, unmerged="all_gather")
+    check_rule("libtpu", 5, 3, tmp_path, {"PYTHONPATH": str(old_libtpu())}, unmerged="all_gather")
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize(("op", "in_flight"), [("all_reduce", 1), ("all_gather", 4)])
 @pytest.mark.parametrize(("share", "exhausted"), [(0.4, True), (4, False)])
-def test_premap_demand_is_near_what_the_runtime_needs(tmp_path, op, in_flight, share, exhausted):
+def test_premap_demand_is_near_what_the_runtime_needs(tmp_path, runtime, op, in_flight, share, exhausted):
     case = Case(name="case", op=op, bytes=16 * MiB // in_flight, in_flight=in_flight)
     flags = FlagSet({PREMAP.name: round(share * sharding.premap_demand([case], 2))})
-    emulate([case], 2, flags, tmp_path, BenchmarkSettings(samples=2, warmup=0, profile_steps=0))
+    emulate([case], 2, flags, tmp_path, BenchmarkSettings(samples=2, warmup=0, profile_steps=0), runtime=runtime)
     assert premap_evidence(read_logs([tmp_path / "logs"])).exhausted == exhausted

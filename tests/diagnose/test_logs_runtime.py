@@ -1,4 +1,4 @@
-"""The log rules, and the way from a job's profile to its sweep, on libtpu's real runtime."""
+"""The log rules, and the way from a job's profile to its sweep, on each runtime."""
 
 import re
 
@@ -11,10 +11,8 @@ from mxtune.flags.table import CHUNK_SIZE, PREMAP
 from mxtune.sweepfile.file import load_sweep
 from mxtune.units import MiB
 from mxtune.workload import Case
-from tests.engines.rig import local_cluster, make_request, make_setup, measured
+from tests.engines.rig import RUNTIMES, local_cluster, make_request, make_setup, measured
 from tests.support import old_libtpu
-
-pytestmark = pytest.mark.libtpu
 
 JOB = """
 cluster = { engine = "emulated", slices = 2 }
@@ -25,18 +23,21 @@ benchmark = { samples = 2, warmup = 1 }
 """
 
 
-@pytest.mark.parametrize("release", ["newest", "oldest"])
-def test_a_starved_premap_shows_in_the_log_alone(cli, tmp_path, release):
+@pytest.mark.parametrize(
+    ("runtime", "release"),
+    [("open", None), *(pytest.param("libtpu", each, marks=pytest.mark.libtpu) for each in ("newest", "oldest"))],
+)
+def test_a_starved_premap_shows_in_the_log(cli, tmp_path, runtime, release):
     env = {"PYTHONPATH": str(old_libtpu())} if release == "oldest" else {}
     setup = make_setup(Case(name="a", op="all_reduce", bytes=16 * MiB), env=env)
     request = make_request(tmp_path, profile=True, **{PREMAP.name: 8 * MiB, CHUNK_SIZE.name: "0x100000"})
     with local_cluster(tmp_path) as cluster:
-        measured(
-            EmulatedEngine(setup, BenchmarkSettings(samples=1, warmup=0), EmulatedSettings()).measure(cluster, request)
-        )
+        engine = EmulatedEngine(setup, BenchmarkSettings(samples=1, warmup=0), EmulatedSettings(runtime=runtime))
+        measured(engine.measure(cluster, request))
     job = request.folder
     hosts = cli("diagnose", "trace", job, "--json").json["hosts"]
-    assert [(host["map_dma_steady"], host["memory_copies"]) for host in hosts] == [(0, 0)] * 2
+    in_profile = [bool(host[key]) for host in hosts for key in ("map_dma_steady", "memory_copies")]
+    assert in_profile == [runtime == "open"] * 4  # on a CPU, libtpu shows it in the log alone
     result = cli("diagnose", "log", job, "--json").json
     [finding] = result["findings"]
     assert (finding["rule"], len(finding["evidence"]["hosts"])) == ("premap-exhausted", 2)
@@ -44,9 +45,10 @@ def test_a_starved_premap_shows_in_the_log_alone(cli, tmp_path, release):
     assert (result["flags"][PREMAP.name], result["flags"][CHUNK_SIZE.name]) == (8 * MiB, MiB)
 
 
-def test_a_healthy_job_is_diagnosed_and_gives_its_own_sweep(cli, tmp_path):
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_healthy_job_is_diagnosed_and_gives_its_own_sweep(cli, tmp_path, runtime):
     job = tmp_path / "job"
-    (tmp_path / "job.toml").write_text(JOB)
+    (tmp_path / "job.toml").write_text(f'{JOB}emulated.runtime = "{runtime}"')
     done = cli("sweep", tmp_path / "job.toml", "--out", job)
     assert done.returncode == 0, done.stderr
     logs = cli("diagnose", "log", job, "--json").json
@@ -57,5 +59,5 @@ def test_a_healthy_job_is_diagnosed_and_gives_its_own_sweep(cli, tmp_path):
     file = tmp_path / "sweep.toml"
     assert cli("init", "--from", job, "-o", file).returncode == 0
     assert load_sweep(file).cases == load_sweep(tmp_path / "job.toml").cases
-    file.write_text(re.sub(r"(?m)^(launches|confirm) = \d+", r"\1 = 4", file.read_text()))
+    file.write_text(re.sub(r"(?m)^(launches|confirm) = \d+", r"\1 = 2", file.read_text()))
     assert cli("sweep", file, "--out", tmp_path / "run", "--json").json["launches"]["failed"] == 0

@@ -78,3 +78,5 @@ def _connect(place: Place) -> socket.socket:
         except (ConnectionRefusedError, FileNotFoundError):  # rank 0 is not there yet
             link.close()
             time.sleep(0.01)
+        except OSError as error:
+            raise WorkerError("cluster", f"cannot reach the first host at {place}: {error.strerror}") from None

@@ -6,6 +6,7 @@ import socket
 from dataclasses import asdict, dataclass
 
 from mxtune.worker.spec import Task
+from mxtune.worker.status import WorkerError
 
 SETTING_FILE = "emulation.json"
 NUMPY_TYPES = {"f32": "f4", "bf16": "u2", "f16": "f2", "s32": "i4", "u32": "u4", "s8": "i1", "u8": "u1"}
@@ -16,6 +17,13 @@ _LINK = "sockets"
 def lane_name(task: Task, number: int, lane: int) -> str:
     """What profiles call one of a task's calls in flight. `number` is the task's place in the spec."""
     return f"{task.op}.{number}_{lane}"
+
+
+def _resolved(address: str) -> str:
+    try:
+        return socket.gethostbyname(address)
+    except OSError:
+        raise WorkerError("cluster", f"found no IPv4 address for {address}, which the emulation needs") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +58,13 @@ class Emulation:
     def meeting_place(self) -> str | tuple[str, int]:
         if self.folder:
             return self.shared_file("meeting")
-        return socket.gethostbyname(self.addresses[0]), self.port
+        return _resolved(self.addresses[0]), self.port
 
     def endpoint(self, rank: int) -> str:
         """Where a rank's runtime is reached, as gRPC writes it."""
         if self.folder:
             return f"unix:{self.shared_file(f'host-{rank}')}"
-        return f"{socket.gethostbyname(self.addresses[rank])}:{self.port + 1 + rank}"
+        return f"{_resolved(self.addresses[rank])}:{self.port + 1 + rank}"
 
     def listener(self, rank: int) -> str:
         return self.endpoint(rank) if self.folder else f"0.0.0.0:{self.port + 1 + rank}"

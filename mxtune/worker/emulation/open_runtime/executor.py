@@ -65,10 +65,12 @@ class Executor:
     def _activate(self, call: Execution) -> None:
         self._running.add(call)
         for index, action in enumerate(call.plan.actions):
+            key = call.key(action)
+            if action.kind in (READ, RECEIVE):
+                self._pool.claim(key, action.size)
             if action.kind == READ:
                 self._reads.append((call, index))
             elif action.kind == RECEIVE:
-                key = call.key(action)
                 self._expected[key] = call, index
                 if key in self._early:
                     self._queue(self._arrived, key, self._early.pop(key))
@@ -76,7 +78,7 @@ class Executor:
     def _read(self, call: Execution, index: int) -> None:
         action = call.plan.actions[index]
         call.starts[index] = time.time_ns()
-        call.hold(index, self._pool.allocate(action.size))
+        call.hold(index, self._pool.allocate(call.key(action), action.size))
         np.copyto(call.results[index], call.source[action.at : action.at + action.size])
         self._finish(call, index)
 

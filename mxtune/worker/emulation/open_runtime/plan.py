@@ -140,9 +140,10 @@ class Plan:
 
     def _read_shards(self, dma_size: int) -> dict[int, Part]:
         """Every piece of the input, in the order of reading."""
+        before = self._place * self._cuts if self.task.collective.broadcasts else 0  # shards count over the output
         parts = {}
         for first, end in self._merged(dma_size):
-            read = self._read(f"_sr_{first}_{end}", first, end)
+            read = self._read(f"_sr_{before + first}_{before + end}", first, end)
             for piece in range(first, end):
                 parts[piece] = Part(read.action, self._size(first, piece), self._size(piece, piece + 1))
         return parts

@@ -14,6 +14,7 @@ from mxtune.worker.emulation.open_runtime.recorder import Recorder
 from mxtune.worker.status import WorkerError
 
 Bytes = NDArray[np.uint8]
+Room = tuple[int, int]  # a range of the pool
 
 _ALIGNMENT = 64
 
@@ -22,7 +23,7 @@ class Buffer(NamedTuple):
     """`room` is the range that it holds in the pool, or None if it was mapped afresh."""
 
     data: Bytes
-    room: tuple[int, int] | None
+    room: Room | None
 
 
 def _map(size: int) -> Bytes:
@@ -46,20 +47,33 @@ class Pool:
             raise WorkerError("crashed", f"cannot map {size} bytes: {error.strerror}; lower {PREMAP.name}") from None
         self._lock = threading.Lock()
         self._free = [(0, self._size)]  # in order, and never touching each other
+        self._claimed: dict[str, Room | None] = {}
         self._used = self._peak = self._logged_peak = 0
         self._has_failed = False
         log("I", f"Preallocated {size} bytes with Megascale allocator.")
 
-    def allocate(self, size: int) -> Buffer:
-        room = self._reserve(size)
+    def claim(self, key: str, size: int) -> Room | None:
+        """Each buffer is claimed twice: when its call starts, and when it is filled. The first of those reserves it.
+
+        So demand follows the calls in flight, and hardly depends on timing.
+        """
+        with self._lock:
+            if key in self._claimed:
+                return self._claimed.pop(key)
+            with self._recorder.timing("MegaScale: Memory Allocate", buffer_size=size):
+                self._claimed[key] = self._reserve(size)
+            return self._claimed[key]
+
+    def allocate(self, key: str, size: int) -> Buffer:
+        room = self.claim(key, size)
         if room is None:
             return Buffer(self._map_afresh(size), None)
         return Buffer(self._memory[room[0] : room[0] + size], room)
 
-    def admit(self, message: bytes) -> Buffer:
+    def admit(self, key: str, message: bytes) -> Buffer:
         """A message that has room in the pool is used where gRPC left it. Any other is mapped and copied."""
         data = np.frombuffer(message, np.uint8)
-        room = self._reserve(data.size)
+        room = self.claim(key, data.size)
         if room is not None:
             return Buffer(data, room)
         fresh = self._map_afresh(data.size)
@@ -84,19 +98,18 @@ class Pool:
             data[:: mmap.PAGESIZE] = 0
         return data
 
-    def _reserve(self, size: int) -> tuple[int, int] | None:
+    def _reserve(self, size: int) -> Room | None:
         length = -(-size // _ALIGNMENT) * _ALIGNMENT
-        with self._recorder.timing("MegaScale: Memory Allocate", buffer_size=size), self._lock:
-            for index, (start, stop) in enumerate(self._free):
-                if start + length <= stop:
-                    self._free[index : index + 1] = [(start + length, stop)] if start + length < stop else []
-                    self._used += length
-                    self._peak = max(self._peak, self._used)
-                    return start, start + length
-            if not self._has_failed:  # libtpu says so once, not for each buffer
-                self._has_failed = True
-                stats = f"Total: {self._stated} Free: {self._size - self._used} Peak: {self._peak}"
-                log("E", f"Allocator failed to allocate: {size} bytes Allocator Stats. {stats}")
+        for index, (start, stop) in enumerate(self._free):
+            if start + length <= stop:
+                self._free[index : index + 1] = [(start + length, stop)] if start + length < stop else []
+                self._used += length
+                self._peak = max(self._peak, self._used)
+                return start, start + length
+        if not self._has_failed:  # libtpu says so once, not for each buffer
+            self._has_failed = True
+            stats = f"Total: {self._stated} Free: {self._size - self._used} Peak: {self._peak}"
+            log("E", f"Allocator failed to allocate: {size} bytes Allocator Stats. {stats}")
         return None
 
     def _give_back(self, start: int, stop: int) -> None:

@@ -21,6 +21,7 @@ from mxtune.worker.spec import Spec, Task
 from mxtune.workload import PERMUTE
 
 _SLICE_STRIDE = 100_000
+_ON_A_CPU = "Megascale::XlaCpuCollectiveStart"  # libtpu's event, which marks even a JSON export as an emulation
 
 
 class OpenRuntime:
@@ -60,12 +61,13 @@ class OpenRuntime:
         self, name: str, task: Task, ranks: Sequence[int], source: NDArray[Any], target: NDArray[Any]
     ) -> Callable[[], Execution]:
         plan = Plan(name, task, self._flags, [self._member(rank) for rank in ranks], ranks.index(self._rank))
+        transfer_type = task.collective.transfer_type
 
         def start() -> Execution:
             with self._recorder.device_op(name, "send"):
                 self._launches[name] += 1
                 call = Execution(plan, self._launches[name], source.view(np.uint8), target.view(np.uint8))
-            with self._recorder.device_op(name, "recv"):
+            with self._recorder.device_op(name, "recv"), self._recorder.timing(_ON_A_CPU, type=transfer_type):
                 self._executor.start(call)
             return call
 

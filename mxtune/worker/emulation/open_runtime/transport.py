@@ -83,7 +83,7 @@ class Transport:
             wait_until(int(metadata["crossed"]))
         began = time.time_ns()
         key = metadata["key"]
-        buffer = self._pool.admit(message)
+        buffer = self._pool.admit(key, message)
         stats = {"payload_size_bytes": len(message), "duration_us": (began - int(metadata["sent"])) // 1000}
         self._recorder.on_host("MegaScale: Communication Transport Receive", began, key=key, **stats)
         self._deliver(key, buffer)
