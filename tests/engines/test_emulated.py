@@ -154,8 +154,8 @@ def test_a_rejected_flag_is_found_by_the_check_and_named_by_a_launch(tmp_path):
 
 
 LOWER_LIMIT = """
-from mxtune.flags import table
-table.PIECE_LIMIT = 1 << 20
+from mxtune.worker.emulation.open_runtime import transport
+transport._OPTIONS = (("grpc.max_send_message_length", 1000),)
 """
 
 

@@ -4,6 +4,7 @@ import ast
 import io
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import zipfile
@@ -30,6 +31,7 @@ from tests.engines.rig import (
     output_of,
     with_fault,
 )
+from tests.launchers.tools import wait_for
 
 SMALL = Case(name="small", op="all_reduce", bytes=4096)
 
@@ -122,6 +124,13 @@ def test_under_local_it_has_only_unix_sockets_in_a_private_folder_of_any_name(tm
     network = os.path.exists("/proc/self/ns") and os.readlink("/proc/self/ns/net")
     assert f"{{'AF_UNIX'}} drwx------ {network}" in output_of(request)
     assert not list(folder.iterdir())
+
+
+def test_a_killed_driver_leaves_no_folder_of_sockets(tmp_path):
+    code = "import os; from mxtune.engines.emulated.sockets import *\nwith socket_folder(): os.kill(os.getpid(), 9)"
+    done = subprocess.run([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(tmp_path)}, check=False)
+    assert done.returncode == -9
+    wait_for(lambda: not list(tmp_path.iterdir()))
 
 
 def test_all_hosts_share_the_link_and_a_swap_crosses_it(tmp_path):

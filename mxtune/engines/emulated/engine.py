@@ -2,7 +2,6 @@
 
 import ipaddress
 import platform
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 from mxtune.engines.base import EngineKind, Inventory, Request, Setup
 from mxtune.engines.benchmark import Answers, Benchmark, run_worker
 from mxtune.engines.emulated.settings import EmulatedSettings
+from mxtune.engines.emulated.sockets import socket_folder
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.preflight import HostSurvey, survey_hosts
 from mxtune.engines.settings import BenchmarkSettings
@@ -157,7 +157,7 @@ class EmulatedEngine:
     @contextmanager
     def _emulation(self, cluster: Cluster, request: Request) -> Iterator[Emulation]:
         if cluster.local and self._runtime == "open":
-            with tempfile.TemporaryDirectory(prefix="mxtune-sockets-") as folder:  # only this user can enter it
+            with socket_folder() as folder:
                 yield Emulation(runtime="open", folder=folder, link_rate=self._settings.link_rate)
             return
         ports = 1 + 2 * len(cluster.hosts)  # the meeting's, and two for each of libtpu's runtimes
