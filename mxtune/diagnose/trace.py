@@ -27,8 +27,9 @@ from mxtune.profiles.cache import ReadCache
 from mxtune.profiles.captures import split_runs
 from mxtune.profiles.collectives import merge_collectives, slice_count
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile
-from mxtune.profiles.read import read_profiles
-from mxtune.profiles.slack import Slack, read_slack
+from mxtune.profiles.locate import locate
+from mxtune.profiles.read import read_sources
+from mxtune.profiles.slack import Slack, head_start, read_slack
 from mxtune.results import PremapEvidence
 from mxtune.workload import COLLECTIVES
 
@@ -159,9 +160,12 @@ def diagnose_paths(
     cache: ReadCache | None = None,
 ) -> tuple[list[HostProfile], Diagnosis]:
     """The hosts of one run and their diagnosis, with XProf's slack and stall where it can give them."""
-    profiles = read_profiles(paths, hosts=hosts, cache=cache)
-    runs = split_runs(profiles)
-    runs.sort(key=lambda run: not any(Path(host.path).is_relative_to(paths[0]) for host in run))  # `flags` are its
-    run, profiles = runs[0], [host for each in runs for host in each]
-    budget, slack = profiled_budget(run, ram, reserved), read_slack(run, cache)
-    return run, diagnose_profiles(profiles, flags=flags, budget=budget, slack=slack)
+    sources = locate(paths, hosts)
+    with head_start(sources) as begun:
+        runs = split_runs(read_sources(sources, cache))
+        runs.sort(key=lambda run: not any(Path(host.path).is_relative_to(paths[0]) for host in run))  # `flags` are its
+        slack = read_slack(runs[0], cache, begun)
+    profiles = [host for run in runs for host in run]
+    return runs[0], diagnose_profiles(
+        profiles, flags=flags, budget=profiled_budget(runs[0], ram, reserved), slack=slack
+    )

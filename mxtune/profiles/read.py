@@ -166,7 +166,10 @@ def read_profiles(
 
     A host that cannot be read has its `error` set; if none can, that is an `InputError`.
     """
-    sources = locate(paths, hosts)
+    return read_sources(locate(paths, hosts), cache)
+
+
+def read_sources(sources: Sequence[Source], cache: ReadCache | None = None) -> list[HostProfile]:
     count = _reader_count([source.files[0] for source in sources])
     readers = _Readers(cache or ReadCache(), count)
     if len(sources) == 1:

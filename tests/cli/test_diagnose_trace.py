@@ -191,7 +191,11 @@ def test_xprof_gives_slack_and_stall_and_shows_a_hidden_dcn(cli, tmp_path, monke
     assert (row["op"], row["slack_seconds" if hidden else "stall_seconds"]) == ("all_reduce", whole)
     assert ("dcn-hidden" in rules(result), sorted(tmp_path.iterdir())) == (hidden, before)
 
-    monkeypatch.setattr(slack, "write_slack_inputs", lambda buffer, file: file.write(buffer.raw))
+    whole_file = (
+        "import mxtune.profiles.slack as s; s.write_slack_inputs = lambda data, file: file.write(data.raw); from"
+    )
+    monkeypatch.setattr(slack, "_CHILD", slack._CHILD.replace("from", whole_file))
+    monkeypatch.setattr(slack, "_WORTH_A_HEAD_START", 0)
     assert cli("diagnose", "trace", path, "--json").json["xprof"] == result["xprof"]
 
 
