@@ -6,13 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.engine import EmulatedEngine, why_unavailable
 from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.engines.simulated.presets import PRESETS
 from mxtune.engines.simulated.profile import Scene, write_profiles
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import PREMAP
+from mxtune.flags.table import DMA_SIZE, PREMAP
 from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import GiB, MiB
 from mxtune.workload import Case
@@ -28,6 +28,7 @@ LARGE_JOB = (
     Case(name="weights", op="all_gather", bytes=16 * MiB, dtype="bf16"),
 )
 ONE_CALL = (Case(name="gradients", op="all_reduce", bytes=MiB),)
+LARGE_CALL = (Case(name="experts", op="all_to_all", bytes=64 * MiB),)
 
 # No flag makes a host late or a start cold, so each worker runs one of these first.
 SECOND_HOST_IS_LATE = """
@@ -45,8 +46,11 @@ TimingLoop.time_cases = time_nothing
 """
 
 
-def emulate(flags: dict, scratch: Path, cases: tuple = SMALL_JOB, steps: int = 3, prelude: str = "") -> None:
-    engine = EmulatedEngine(make_setup(*cases), BenchmarkSettings(samples=3, profile_steps=steps), EmulatedSettings())
+def emulate(
+    flags: dict, scratch: Path, cases: tuple = SMALL_JOB, steps: int = 3, prelude: str = "", runtime: str = "libtpu"
+) -> None:
+    settings = BenchmarkSettings(samples=3, profile_steps=steps)
+    engine = EmulatedEngine(make_setup(*cases), settings, EmulatedSettings(runtime=runtime))
     with local_cluster(scratch) as cluster:
         measured(engine.measure(with_fault(cluster, prelude), make_request(scratch, profile=True, **flags)))
 
@@ -66,11 +70,16 @@ def anonymous(profile: Path, host: str) -> bytes:
     return gzip.compress(space.SerializeToString(deterministic=True), mtime=0)
 
 
-SAMPLES = {
+FROM_LIBTPU = {
     "emulated-healthy": lambda scratch: emulate({}, scratch),
     "emulated-zero-copy-off": lambda scratch: emulate({"megascale_grpc_use_event_engine_allocator": False}, scratch),
     "emulated-straggler": lambda scratch: emulate({}, scratch, ONE_CALL, 5, SECOND_HOST_IS_LATE),
     "emulated-cold-start": lambda scratch: emulate({}, scratch, ONE_CALL, 5, PROFILE_FROM_THE_FIRST_CALL),
+}
+SAMPLES = {
+    **FROM_LIBTPU,
+    "emulated-premap-starved": lambda scratch: emulate({PREMAP.name: 8 * MiB}, scratch, runtime="open"),
+    "emulated-dma-delay": lambda scratch: emulate({DMA_SIZE.name: 64 * MiB}, scratch, LARGE_CALL, runtime="open"),
     "simulated-premap-starved": lambda scratch: simulate({PREMAP.name: 16 * GiB}, scratch),
     "simulated-straggler": lambda scratch: simulate({PREMAP.name: 48 * GiB}, scratch, straggler=1),
 }
@@ -78,6 +87,9 @@ SAMPLES = {
 
 def main() -> None:
     for name in sys.argv[1:] or SAMPLES:
+        if name in FROM_LIBTPU and why_unavailable():
+            print(f"{name} is kept as it is, since only libtpu's runtime can make it")
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             SAMPLES[name](Path(scratch))
             shutil.rmtree(HERE / name, ignore_errors=True)

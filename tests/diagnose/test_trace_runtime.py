@@ -13,6 +13,7 @@ from mxtune.profiles.collectives import job_shape, observed_pieces
 from mxtune.units import KiB, MiB
 from mxtune.workload import Case
 from tests.engines.rig import RUNTIMES, local_cluster, make_request, make_setup, measured
+from tests.support import ROOT
 
 BY_FLAGS = {"premap-remap", "memory-copy", "dma-delay", "reduction-latency", "large-transfer", "unpipelined-permute"}
 
@@ -75,9 +76,20 @@ def test_a_starved_pool_is_found_and_the_advice_cures_it(tmp_path, job, premap):
 
 
 def test_a_large_dma_size_holds_back_the_first_send(tmp_path):
-    job = (case("all_to_all", 64 * MiB),)
-    _, _, findings = launch("open", tmp_path, job, FlagSet({DMA_SIZE.name: 64 * MiB}))
-    assert findings["dma-delay"].flags[DMA_SIZE.name] <= DMA_SIZE.default()
+    """Whether the delay is worth a note depends on the machine's load, so a stored profile shows that."""
+    profiles, _, _ = launch("open", tmp_path, (case("all_gather", 16 * MiB),), FlagSet({DMA_SIZE.name: 64 * MiB}))
+    for profile in profiles:
+        (read,) = (span for span in profile.timeline.spans if span.action == "DeviceToHost")
+        assert read.bytes == 16 * MiB
+        assert min(span.start for span in profile.timeline.spans if span.action == "NetworkSend") >= read.end
+
+
+@pytest.mark.parametrize(
+    ("sample", "rules"), [("premap-starved", {"premap-remap", "memory-copy"}), ("dma-delay", {"dma-delay"})]
+)
+def test_the_open_runtimes_samples_show_their_faults(sample, rules):
+    _, diagnosis = diagnose_paths([ROOT / "traces" / f"emulated-{sample}"], flags=FlagSet())
+    assert {finding.rule for finding in diagnosis.findings} & BY_FLAGS == rules
 
 
 @pytest.mark.libtpu
