@@ -11,6 +11,7 @@ from mxtune.scripts.shell.launchers import is_chore, is_python
 from mxtune.scripts.shell.syntax import Node, parse
 from mxtune.scripts.text import Text
 
+_MOST_STATEMENTS = 300
 _SEQUENCES = ("program", "subshell", "compound_statement")
 _EXPANSIONS = ("expansion", "simple_expansion", "command_substitution", "arithmetic_expansion", "ansi_c_string")
 _DECLARATIONS = ("declaration_command", "unset_command", "function_definition")
@@ -73,13 +74,18 @@ def command_script(argv: Sequence[str]) -> str:
 
 
 def split_job(script: str, drop: Callable[[str], bool]) -> JobScript:
-    """Assignments to the variables for which `drop` is true are taken out, wherever they stand."""
+    """Assignments to the variables for which `drop` is true are taken out, wherever they stand.
+
+    A script that is too long, or that the grammar cannot read, is all command.
+    """
     script, dropped = _without_assignments(script, drop)
     root = _parse(script)
     job = find_job(root)
     if job is None or root.first_error():
         return JobScript(command=script.strip() if job else "", dropped=dropped)
     before, command, after = _around(root, job)
+    if len(before) > _MOST_STATEMENTS:
+        return JobScript(command=script.strip(), dropped=dropped)
     words = _plain_words(command.node)
     if words and (inner := command_script(words)) != shlex.join(words):
         whole = split_job("".join(each.text + each.joint for each in before) + inner, drop)

@@ -142,6 +142,8 @@ class _Draft:
         if self.gke and self.gke.tpu and self.hosts > 1:
             self.gke = self.gke.on_one_host()
             self.remarks.append(f"The cluster needs {self.slices} node pools of {self.gke.tpu}.")
+        if not self.chips:
+            self.remarks.append("Could not see the job's size; set chips under [job], or the payoff is the proxy's.")
         self.hosts, self.is_proxy = 1, True
 
     def written(self) -> tuple[str, list[str]]:
@@ -289,13 +291,18 @@ class _Draft:
             return '\n[timeouts]\nrun = "30m"                 # for one launch, which compiles the model afresh\n'
         return '\n# [timeouts]\n# run = "10m"               # for one launch\n'
 
+    def _answers(self, note: str) -> bool:
+        """Whether the size that a profile or a program could not show is known otherwise."""
+        gke = self.job.gke
+        if "hosts_per_slice" in note:
+            return self.is_proxy or bool(gke and gke.tpu)
+        return ("set slices" in note or "more slices" in note) and bool(gke and gke.slices)
+
     def _cases(self) -> str:
-        shape, gke = self.shape, self.job.gke
+        shape = self.shape
         is_real = self.job.shape_source is not None
         folds = fold_cases(shape) if is_real else [Fold(case, (case,)) for case in shape.cases]
-        known = ["hosts_per_slice"] * bool(self.is_proxy or (gke and gke.tpu))
-        known += ["set slices", "more slices"] * bool(gke and gke.slices)
-        self.remarks += [note for note in shape.notes if not any(words in note for words in known)]
+        self.remarks += [note for note in shape.notes if not self._answers(note)]
         if len(shape.cases) > MOST_CASES:
             self.remarks.append(
                 f"Folded {len(shape.cases)} distinct collectives into {len(folds)} cases, which keep"

@@ -95,6 +95,11 @@ def test_the_parts_do_what_bash_did_with_the_whole_but_keep_our_flags(tmp_path_f
     assert run([["bash", "-c", joined(parts.setup)], parts.argv()], parts.variables) == (whole, "--ours")
 
 
+def test_a_long_script_stays_whole_but_for_its_flags():
+    job = split(f"export {V}=--a\n" + "export A=$B\n" * 1000 + "python t.py")
+    assert (V in job.command, job.command.count("export"), job.setup) == (False, 1000, ())
+
+
 def test_a_containers_command_is_a_script():
     assert command_script(["/bin/bash", "-o", "pipefail", "-ec", "a && b"]) == "a && b"
     assert command_script(["python", "-c", "a b"]) == "python -c 'a b'"
