@@ -9,6 +9,7 @@ from mxtune.cli.common import Json, show_diagnosis, size_option
 from mxtune.errors import InputError
 from mxtune.findings import Diagnosis
 from mxtune.flags.table import FLAGS
+from mxtune.naming import counted
 from mxtune.report.terminal import table
 from mxtune.units import format_size
 
@@ -53,6 +54,6 @@ def _summary(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"and {len(hosts) - _HOSTS_SHOWN} more hosts; --json lists them"
     if flags := diagnosis.details["flags"]:
         yield ""
-        yield f"libtpu received {len(flags)} flags, its own additions included; --json lists them all."
+        yield f"libtpu received {counted(len(flags), 'flag')}, its own additions included; --json lists them all."
         names = [*FLAGS, *(name for name in flags if name.startswith("xla_"))]
         yield from table(("flag", "received"), [(name, str(flags.get(name, "not set")).lower()) for name in names], 2)
