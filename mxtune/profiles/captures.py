@@ -32,17 +32,21 @@ class _Capture:
         self.window = self.window or other.window
 
 
-def _alone(host: HostProfile, across_folders: bool) -> _Capture:
-    """A host is known by its devices, or else by its name. Files side by side that say nothing more are trusted."""
-    name = host.hostname or host_of(host.path)
-    seats: set[Hashable] = set()
+def _seats(host: HostProfile, across_folders: bool) -> set[Hashable]:
+    """A host is known by its devices, or else by its name. Files side by side are trusted further."""
     if host.first_device is None:
-        seats = set() if name in _ANY_HOST else {name}
-    elif across_folders or host.hostname or host.captured:
-        seats = {host.first_device}
+        # Processes of one machine share its name, so where the time can tell runs apart the file's name is taken.
+        name = host.hostname if host.hostname and not host.captured else host_of(host.path)
+        return set() if name in _ANY_HOST else {name}
+    if across_folders:
+        return {host.first_device}
+    return {(host.first_device, host.hostname)} if host.hostname else set()
+
+
+def _alone(host: HostProfile) -> _Capture:
     dated = run_time(folder_of(host.path))
     window = host.captured or ((dated, dated) if dated else None)
-    return _Capture([host], seats, (launch_of(folder_of(host.path)), host.measured_on), window)
+    return _Capture([host], _seats(host, across_folders=False), (launch_of(folder_of(host.path)), host.measured_on), window)
 
 
 def _gathered(captures: list[_Capture]) -> list[_Capture]:
@@ -60,10 +64,10 @@ def split_runs(profiles: Sequence[HostProfile]) -> list[list[HostProfile]]:
     folders = defaultdict(list)
     for host in profiles:
         if not host.error:
-            folders[folder_of(host.path)].append(_alone(host, across_folders=False))
+            folders[folder_of(host.path)].append(_alone(host))
     captures = [capture for hosts in folders.values() for capture in _gathered(hosts)]
     for capture in captures:
-        capture.seats = {seat for host in capture.hosts for seat in _alone(host, across_folders=True).seats}
+        capture.seats = {seat for host in capture.hosts for seat in _seats(host, across_folders=True)}
     runs = {id(host): number for number, run in enumerate(_gathered(captures)) for host in run.hosts}
     hosts = defaultdict(list)
     for host in profiles:

@@ -119,8 +119,12 @@ class Trace:
         labels, indices = np.zeros(len(codes), np.int64), {"": 0}
         if (known := np.flatnonzero(codes >= 0)).size:
             distinct, inverse = np.unique(codes[known], return_inverse=True)
-            parts = np.split(distinct, range(_TEXTS_AT_ONCE, len(distinct), _TEXTS_AT_ONCE))
-            found = [indices.setdefault(text, len(indices)) for part in parts for text in self.texts(part)]
+            found: list[int] = []
+            for part in np.split(distinct, range(_TEXTS_AT_ONCE, len(distinct), _TEXTS_AT_ONCE)):
+                texts = self.texts(part)
+                for text in dict.fromkeys(texts):
+                    indices.setdefault(text, len(indices))
+                found += map(indices.__getitem__, texts)
             labels[known] = np.array(found)[inverse]
         return labels, list(indices)
 

@@ -142,3 +142,16 @@ def test_bad_input_is_one_line(cli, tmp_path, other):
     (tmp_path / "bench/bench.json").write_text("{}")
     done = cli("diff", ROOT / "traces/emulated-healthy", tmp_path / other)
     assert (done.returncode, done.stderr.count("\n"), other in done.stderr) == (2, 1, True)
+
+
+def test_on_recordings_of_the_runtime_a_late_process_is_compute():
+    diagnosis = diff_paths(str(ROOT / "traces/emulated-cold-start"), str(ROOT / "traces/emulated-straggler"))
+    assert (diagnosis.details["cause"], diagnosis.details["split"]["after"]["host"]) == ("compute", "host-1")
+
+
+def test_two_benches(cli, tmp_path):
+    for name in "ab":
+        assert cli("bench", "--engine", "simulated", "--out", tmp_path / name).returncode == 0
+    done = cli("diff", tmp_path / "a", tmp_path / "b", "--json", "-o", tmp_path / "page.html")
+    assert (done.json["cause"], done.json["step"], (tmp_path / "page.html").exists()) == ("none", None, True)
+    assert "all_reduce" in cli("diff", tmp_path / "a", tmp_path / "b").stdout

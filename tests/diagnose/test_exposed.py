@@ -234,6 +234,7 @@ TWO_RUNS = {
     "two launches": ({"name": "launches/0002/x"}, {"name": "launches/0001/y", "slice": 2}),
 }
 ONE_RUN = {
+    "processes of one machine": ({"name": "x", "hostname": "h"}, {"name": "y", "hostname": "h", "slice": 2}),
     "a folder for each host": ({"name": "w0/localhost"}, {"name": "w1/localhost", "slice": 2}),
     "clocks a little apart": ({"name": "x", "captured": (0, 9)}, {"name": "y", "captured": (30, 39), "slice": 2}),
 }
@@ -258,3 +259,9 @@ def test_several_runs_are_never_one_job(tmp_path, case):
 def test_json_exports_of_one_host_are_two_runs(tmp_path):
     paths = [job().write(tmp_path / run / "w-0.trace.json") for run in "ab"]
     assert "several-runs" in rules(diagnose(*paths))
+
+
+def test_processes_of_one_machine_that_name_no_devices_are_one_run(tmp_path):
+    profile = Profile().add(TPU, "XLA Ops", "%fusion.1 = f32[8] fusion()", 1, 1)
+    paths = [write_on(profile, tmp_path / f"{name}.xplane.pb", hostname="h", captured=(0, 9)) for name in "xy"]
+    assert len(diagnose(*paths).details["hosts"]) == 2

@@ -21,7 +21,7 @@ FIRST_FIELD = 0x08  # the tag of field 1 as a varint: the id that each record of
 _FIRST_WINDOW, _LAST_WINDOW = 16 * KiB, 512 * KiB  # the columns of one window stay in the CPU's cache
 _RESIDENT = 16 * MiB
 _MOST_FIELDS = 2000
-_SHORT_TEXT, _LONGEST_TEXT = 128, 256 * KiB
+_LONGEST_TEXT = 256 * KiB
 
 
 def tag(number: int, wire_type: int) -> int:
@@ -101,24 +101,13 @@ class Buffer:
 
     def sized_texts(self, positions: Ints) -> list[str]:
         """The texts whose sizes are at these positions."""
-        texts: list[str] = []
+        texts = []
         for part in np.split(positions, np.flatnonzero(np.diff(positions // _RESIDENT)) + 1):
             sizes, starts = self.varints(part)
-            encoded = self._slices(starts, np.minimum(sizes, _LONGEST_TEXT))
-            decoded = {each: each.decode("utf-8", "replace") for each in set(encoded)}
-            texts += map(decoded.__getitem__, encoded)
+            bounds = zip(starts.tolist(), (starts + np.minimum(sizes, _LONGEST_TEXT)).tolist(), strict=True)
+            texts += [self.raw[start:end].decode("utf-8", "replace") for start, end in bounds]
             self.touch(int(np.ptp(part)) if len(part) else 0)
         return texts
-
-    def _slices(self, starts: Ints, sizes: Ints) -> list[bytes]:
-        """Short ones are cut out all at once, as rows of one width padded with zeros."""
-        width = int(sizes.max(initial=0))
-        if not 0 < width <= _SHORT_TEXT or starts.max() + width > len(self.data):
-            return [self.raw[start:end] for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
-        rows = np.lib.stride_tricks.sliding_window_view(self.data, width)[starts]
-        rows *= np.arange(width) < sizes[:, None]
-        slices: list[bytes] = rows.view(f"S{width}").ravel().tolist()
-        return slices
 
     def varints(self, at: Ints) -> tuple[Ints, Ints]:
         """`varint` for many positions. Callers check the positions after against their bounds."""
