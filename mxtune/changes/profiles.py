@@ -8,7 +8,7 @@ from mxtune.changes.collectives import collective_findings, collective_rows, pai
 from mxtune.changes.steps import ON_CPUS, ON_TPUS, Cause, StepChange, find_cause, step_change, step_times
 from mxtune.diagnose.trace import diagnose_profiles, profiled_budget
 from mxtune.diagnose.trace_rules.coverage import COVERAGE_RULES
-from mxtune.diagnose.trace_rules.exposed import POOL_FAULTS
+from mxtune.diagnose.trace_rules.exposed import BENCHMARK_SHARE, POOL_FAULTS
 from mxtune.errors import InputError
 from mxtune.findings import Diagnosis, Finding
 from mxtune.profiles.captures import split_runs
@@ -105,6 +105,18 @@ def _step_change(before: _Side, after: _Side) -> StepChange | None:
     return step_change(old, new) if old and new else None
 
 
+def _is_thinned(side: _Side, other: _Side) -> bool:
+    """Whether `side` is of a benchmark so slow that it profiled one group of each case's calls, and not all."""
+    dcn = side.diagnosis.details["dcn"]
+    own, full = ({(row["op"], row["bytes"]): row for row in each.diagnosis.details["collectives"]} for each in (side, other))
+    if not dcn or dcn["exposed_share"] < BENCHMARK_SHARE or own.keys() != full.keys():
+        return False
+    one_group = all(row["calls_per_step"] == row["in_flight"] for row in own.values())
+    fewer = any(own[key]["calls_per_step"] < full[key]["calls_per_step"] for key in own)
+    own_time, full_time = (sum(row["median_seconds"] for row in rows.values()) for rows in (own, full))
+    return one_group and fewer and own_time > ON_TPUS.dcn * full_time
+
+
 def diff_profiles(before_path: str, after_path: str) -> Diagnosis:
     """Each path is one run's profile: a file, or a folder above its files."""
     before, after = _read(before_path), _read(after_path)
@@ -124,6 +136,8 @@ def diff_profiles(before_path: str, after_path: str) -> Diagnosis:
         message = "A profile with no steady step cannot show how the step changed. Profile three steps or more."
     elif not same_ground:
         message = f"{change.sentence} The two ran on different things, so their times do not compare."
+    elif _is_thinned(before, after) or _is_thinned(after, before):
+        message = "A benchmark profiles fewer calls when they are slow, so these steps do not compare: see each call's time."
     else:
         # Sizes, counts and faults are no noise. They vouch for a change of the step in their own direction.
         pushed = sum(pair.seconds for pair in pairs if pair.is_structural)

@@ -46,7 +46,9 @@ def _seats(host: HostProfile, across_folders: bool) -> set[Hashable]:
 def _alone(host: HostProfile) -> _Capture:
     dated = run_time(folder_of(host.path))
     window = host.captured or ((dated, dated) if dated else None)
-    return _Capture([host], _seats(host, across_folders=False), (launch_of(folder_of(host.path)), host.measured_on), window)
+    return _Capture(
+        [host], _seats(host, across_folders=False), (launch_of(folder_of(host.path)), host.measured_on), window
+    )
 
 
 def _gathered(captures: list[_Capture]) -> list[_Capture]:

@@ -155,3 +155,9 @@ def test_two_benches(cli, tmp_path):
     done = cli("diff", tmp_path / "a", tmp_path / "b", "--json", "-o", tmp_path / "page.html")
     assert (done.json["cause"], done.json["step"], (tmp_path / "page.html").exists()) == ("none", None, True)
     assert "all_reduce" in cli("diff", tmp_path / "a", tmp_path / "b").stdout
+
+
+def test_a_slow_launch_that_profiled_fewer_calls_is_not_called_faster(diff):
+    whole = training(Exchange(exposed=100, calls=4), compute=0)
+    assert diff(whole, training(Exchange(exposed=250), compute=0)).details["cause"] == "unknown"
+    assert diff(whole, training(Exchange(exposed=100), compute=0)).details["cause"] == "dcn"

@@ -18,7 +18,7 @@ _NEAR_CEILING = 0.7  # raw TCP reaches 0.87 to 0.95 of the nominal rate, and the
 _NEAR_PUBLIC = 0.85  # launches differ by 5%
 _MANY_CALLS = 32  # in a step
 _LONG_FOR_A_TINY_CALL = 0.01  # seconds, about ten times what latency explains
-_BENCHMARK_SHARE = 0.98
+BENCHMARK_SHARE = 0.98  # exposed, of a step that computes nothing
 POOL_FAULTS = ("premap-remap", "memory-copy")
 
 
@@ -173,7 +173,7 @@ def dcn_exposed(job: Profiled, found: Exposure, findings: Sequence[Finding]) -> 
         f"The device waits for the DCN {format_duration(found.exposed_seconds)} of a"
         f" {format_duration(found.step_seconds)} step ({found.share:.0%}), longest for {wait_label(longest)}."
     )
-    if found.share >= _BENCHMARK_SHARE:
+    if found.share >= BENCHMARK_SHARE:
         seen += " It computes next to nothing, as in a benchmark: a training job may hide much of this."
     yield Finding(
         rule="dcn-exposed",
