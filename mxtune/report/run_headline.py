@@ -32,7 +32,9 @@ def headline(result: Result) -> tuple[str, str]:
     title, sentence = _verdict(result)
     rules = {finding.rule for finding in result.findings}
     caveats = [text for rule, text in _CAVEATS.items() if rule in rules]
-    return title, " ".join([f"{sentence}.", *caveats, *_repeats(result), *_slower_cases(result)])
+    return title, " ".join(
+        [f"{sentence}.", *_slow_launches(result), *caveats, *_repeats(result), *_slower_cases(result)]
+    )
 
 
 def _verdict(result: Result) -> tuple[str, str]:
@@ -76,6 +78,14 @@ def _too_few(result: Result) -> bool:
 
 def _more(result: Result) -> str:
     return f"; about {result.more_launches} more would settle it" if result.more_launches else ""
+
+
+def _slow_launches(result: Result) -> list[str]:
+    """The gain is a usual launch's, so what slow ones make of it stands right beside it."""
+    means = [finding.evidence["mean_gain"] for finding in result.findings if finding.rule == "slow-launches"]
+    if not means or result.obstacle:
+        return []
+    return [f"Some launches were far slower than the rest, and counting them it is {describe_change(means[0])}."]
 
 
 def _repeats(result: Result) -> list[str]:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import shlex
 import shutil
 import sys
@@ -154,6 +155,14 @@ def test_logs_are_compared_a_file_a_launch_with_an_order_to_submit_them_in(cli, 
     assert (result.verdict, result.slower, result.launches.confirm) == (verdict, status == 1, 9)
     assert result.gain.low <= 1 - seconds / 5 <= result.gain.high
     json.dumps(result.to_json())
+
+
+def test_a_candidate_that_is_only_sometimes_slow_is_not_called_the_same(cli, tmp_path):
+    write_logs(tmp_path / "old", 5, 6), write_logs(tmp_path / "new", 5, 4), write_logs(tmp_path / "slow", 12.5, 2)
+    more = ("--candidate-logs", tmp_path / "slow", "--framework", "maxtext", "--fail-if-slower", "3%")
+    done = compare_logs(cli, tmp_path, *more)
+    assert re.search(r"(?m)^Keep the baseline: .* counting them it is (49|50)\.\d% slower", done.stdout)
+    assert "Gate undecided" in done.stdout
 
 
 def test_long_logs_are_no_more_evidence_than_short_ones(cli, tmp_path):
