@@ -13,8 +13,9 @@ from mxtune.units import format_duration, format_rate, format_size
 
 # Public launches of one thing differed by 5.4%, skewed slow, and a first launch by 15% more. CPUs share their cores
 # with whatever else runs.
-_MARGIN = 1.35
+_MARGIN = 1.5
 _CPU_MARGIN = 1.6
+_DOUBT = 0.9  # of the margin: noise seldom reaches this, so a time that does is not cleared
 
 Change = Literal["slower", "faster", "unsure", "same"]
 
@@ -84,7 +85,7 @@ def _changes(rungs: Sequence[_Rung], margin: float) -> list[Change]:
         backed = not neighbours or any(other.direction(margin**0.5) == direction for other in neighbours)
         if direction != "same" and backed:
             changes.append(direction)
-        elif direction == "slower" or (rung.ratio > margin**2 and direction == "same"):
+        elif rung.direction(_DOUBT * margin) == "slower" or rung.ratio > margin**2:
             changes.append("unsure")
         else:
             changes.append("same")
@@ -104,7 +105,7 @@ def _op_findings(op: str, rungs: Sequence[_Rung], changes: Sequence[Change]) -> 
         if change == "unsure":
             rule, message = (
                 "maybe-slower",
-                f"{figures}, but its samples or the next sizes disagree; run the bench again.",
+                f"{figures}, which noise might do; run the bench again.",
             )
         else:
             rule, message = f"{change}-collective", f"It is {change} at {sizes}: {figures}."

@@ -8,8 +8,7 @@ from mxtune.bench import folder
 from mxtune.bench.ladder import Ladder
 from mxtune.bench.launched import run_launched
 from mxtune.bench.result import BenchResult
-from mxtune.engines.emulated.engine import EMULATED as ON_THIS_MACHINE
-from mxtune.engines.kinds import ON_TPUS, RUNS_ANYWHERE
+from mxtune.engines.kinds import ON_THIS_MACHINE, ON_TPUS, RUNS_ANYWHERE
 from mxtune.errors import InputError
 from mxtune.sweepfile.file import SweepFile, load_sweep, sweep_from_tables
 from mxtune.sweepfile.schema import check_engine

@@ -36,7 +36,7 @@ def command(
     from mxtune.report.bench_text import result_lines
 
     # A job's own process must die at a signal, even inside a collective, and it holds no hosts to let go.
-    with contextlib.nullcontext() if here else interruptible():
+    with contextlib.nullcontext() if here else interruptible("Interrupted."):
         result = start_bench(
             sweep, out, read_ladder(ops, sizes, links), engine=engine, slices=slices, here=here, say=say
         )
