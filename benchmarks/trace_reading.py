@@ -114,18 +114,31 @@ def many_hosts(scratch: Path) -> bool:
     return target(f"{peaks[1] / peaks[0]:.2f} times the memory for 16 times the hosts", peaks[1] < 1.2 * peaks[0])
 
 
+def every_core(scratch: Path) -> bool:
+    print("256 hosts of 2 MB")
+    path = make("runtime", 2, scratch)
+    for host in range(1, 256):
+        os.link(path, path.with_name(f"host-{host}.xplane.pb"))
+    before = os.times()
+    show("256 hosts", figures := diagnose(path.parent, scratch))
+    after, cores = os.times(), os.cpu_count() or 1
+    busy = (after.children_user + after.children_system - before.children_user - before.children_system) / figures[0]
+    return target(f"{busy:.1f} of {cores} cores were busy, for a target of 75%", busy >= 0.75 * cores)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="tpu, one-tpu, runtime or hosts; by default all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="tpu, one-tpu, runtime, hosts or cores; by default all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--large", type=int, default=2000, metavar="MB", help="the second size, or 0")
     parser.add_argument("--xprof", action="store_true", help="also run XProf's command")
     options = parser.parse_args()
     settings = options.repeats, options.large, ["xprof-rs", "xprof"][: 1 + options.xprof]
+    others = {"hosts": many_hosts, "cores": every_core}
     with tempfile.TemporaryDirectory() as folder:
         met = [
-            many_hosts(Path(folder)) if part == "hosts" else compare(part, Path(folder), *settings)
-            for part in options.parts or ("tpu", "one-tpu", "runtime", "hosts")
+            others[part](Path(folder)) if part in others else compare(part, Path(folder), *settings)
+            for part in options.parts or ("tpu", "one-tpu", "runtime", *others)
         ]
     return int(not all(met))
 

@@ -108,7 +108,9 @@ def _step_change(before: _Side, after: _Side) -> StepChange | None:
 def _is_thinned(side: _Side, other: _Side) -> bool:
     """Whether `side` is of a benchmark so slow that it profiled one group of each case's calls, and not all."""
     dcn = side.diagnosis.details["dcn"]
-    own, full = ({(row["op"], row["bytes"]): row for row in each.diagnosis.details["collectives"]} for each in (side, other))
+    own, full = (
+        {(row["op"], row["bytes"]): row for row in each.diagnosis.details["collectives"]} for each in (side, other)
+    )
     if not dcn or dcn["exposed_share"] < BENCHMARK_SHARE or own.keys() != full.keys():
         return False
     one_group = all(row["calls_per_step"] == row["in_flight"] for row in own.values())
@@ -137,7 +139,9 @@ def diff_profiles(before_path: str, after_path: str) -> Diagnosis:
     elif not same_ground:
         message = f"{change.sentence} The two ran on different things, so their times do not compare."
     elif _is_thinned(before, after) or _is_thinned(after, before):
-        message = "A benchmark profiles fewer calls when they are slow, so these steps do not compare: see each call's time."
+        message = (
+            "A benchmark profiles fewer calls when they are slow, so these steps do not compare: see each call's time."
+        )
     else:
         # Sizes, counts and faults are no noise. They vouch for a change of the step in their own direction.
         pushed = sum(pair.seconds for pair in pairs if pair.is_structural)

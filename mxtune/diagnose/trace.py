@@ -87,6 +87,7 @@ def _host_json(host: HostProfile) -> dict[str, Any]:
 def _collective_json(each: CollectiveStats, slices: int | None) -> dict[str, Any]:
     rate = each.bytes * each.in_flight / each.median_seconds if each.median_seconds else None
     sent = COLLECTIVES[each.op].sent(slices) if slices and each.op in COLLECTIVES else None
+    sent_in_group = COLLECTIVES[each.op].sent(each.group) if each.group and sent else sent
     return {
         "op": each.op,
         "bytes": each.bytes,
@@ -97,7 +98,7 @@ def _collective_json(each: CollectiveStats, slices: int | None) -> dict[str, Any
         "pieces": each.pipeline.pieces,
         "algorithm_bytes_per_second": rate,
         "bus_bytes_per_second": rate * sent if rate and sent else None,
-        "host_bus_bytes_per_second": rate * sent * each.devices if rate and sent else None,
+        "host_bus_bytes_per_second": rate * sent_in_group * each.devices if rate and sent_in_group else None,
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mxtune.profiles.calls import ACTIONS, READ, RECEIVE, SEND, Actions, Calls
+from mxtune.profiles.device_ops import DeviceOps
 from mxtune.profiles.host_profile import (
     MOST_COLLECTIVES,
     MOST_MOMENTS,
@@ -64,11 +65,12 @@ def _calls_per_step(step_numbers: Ints, steps: int, devices: int) -> float:
 
 
 def collective_stats(
-    calls: Calls, actions: Actions, steps: Steps, dtypes: Mapping[tuple[str, int], str], stands_for: float
+    calls: Calls, actions: Actions, steps: Steps, ops: DeviceOps, stands_for: float
 ) -> list[CollectiveStats]:
     """The `MOST_COLLECTIVES` that take the most time, costliest first. Each device shown `stands_for` so many."""
     if not len(calls.kinds):
         return []
+    dtypes = {(each.op, each.bytes): each.dtype for each in ops.transfers}
     per_call = _per_call(calls, actions)
     seconds, middles = calls.ends - calls.starts, (calls.starts + calls.ends) / 2
     step_numbers = steps.of(calls.starts)
@@ -92,6 +94,7 @@ def collective_stats(
                 calls_per_step=_calls_per_step(step_numbers[rows], steps.count, device_count),
                 in_flight=int(np.sort(running[rows])[len(rows) * 3 // 4]),
                 devices=round(device_count * stands_for),
+                group=ops.groups.get(shape),
                 median_seconds=median(seconds[rows]) or 0.0,
                 first_seconds=float(seconds[rows[0]]),
                 later_seconds=median(later),

@@ -34,6 +34,7 @@ class DeviceOps:
     closes: np.ndarray  # whether it is a recv-done
     kinds: Ints  # indices into `transfers`
     transfers: list[Transfer]
+    groups: dict[tuple[str, int], int]  # by op and bytes, how many slices a call joins, where the ops say
     described: bool  # the ops' names say which collectives they are
     slices: int  # the highest that they name
     slice_devices: int  # likewise, how many a slice has
@@ -109,8 +110,12 @@ def device_ops(trace: Trace, multislice: bool) -> DeviceOps:
         chosen = [index for index, op in leading.items() if multislice and _may_be_megascale(op)]
     transfers: dict[Transfer, int] = {}
     kinds = np.full(len(ops), -1)
+    groups = {}
     for index in chosen:
-        kinds[index] = transfers.setdefault(_transfer(ops[index]), len(transfers))
+        transfer = _transfer(ops[index])
+        kinds[index] = transfers.setdefault(transfer, len(transfers))
+        if index in targets and targets[index].group:
+            groups[transfer.op, transfer.bytes] = targets[index].group
 
     kept = np.flatnonzero((leaders >= 0) & (kinds[names[leaders]] >= 0))
     crossing = [target for target in targets.values() if target.group != 1]
@@ -121,6 +126,7 @@ def device_ops(trace: Trace, multislice: bool) -> DeviceOps:
         closes=np.array([op.opcode == "recv-done" for op in ops], bool)[names[kept]],
         kinds=kinds[names[leaders[kept]]],
         transfers=list(transfers),
+        groups=groups,
         described=bool(crossing),
         slices=min(highest_slice, MOST_SLICES),
         slice_devices=max((target.devices for target in crossing), default=0),

@@ -63,6 +63,7 @@ class CollectiveStats:
     calls_per_step: float
     in_flight: int
     devices: int  # how many of the host's run it
+    group: int | None  # and how many slices it joins, where the device's ops say
     median_seconds: float
     first_seconds: float
     later_seconds: float | None  # the median after the first call, and

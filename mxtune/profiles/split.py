@@ -54,10 +54,13 @@ def _late(steps: Steps, calls: Calls, actions: Actions) -> Floats:
     return np.maximum(_per_step(steps, (own[behind], peers[behind]), arriving) - _per_step(steps, arriving), 0)
 
 
-def _rate(steps: Steps, calls: Calls, slices: int) -> float | None:
+def _rate(steps: Steps, calls: Calls, ops: DeviceOps, slices: int) -> float | None:
     """Bytes a second, of the devices shown. Calls that run at once share the link, so they are taken together."""
-    factors = {name: each.sent(max(slices, 2)) for name, each in COLLECTIVES.items()}
-    sent = np.array([size * factors.get(op, 0) for op, size in calls.shapes], np.float64)[calls.kinds]
+    by_shape = np.zeros(len(calls.shapes))
+    for index, (op, size) in enumerate(calls.shapes):
+        if op in COLLECTIVES:
+            by_shape[index] = size * COLLECTIVES[op].sent(ops.groups.get((op, size), max(slices, 2)))
+    sent = by_shape[calls.kinds]
     large = np.array([size > TINY_COLLECTIVE for _, size in calls.shapes], bool)[calls.kinds]
     chosen = (steps.of(calls.starts) >= 0) & (sent > 0)
     if (chosen & large).any():
@@ -105,7 +108,7 @@ def split_steps(
     steady = steps.of(stalls[0]) >= 0
     shares = (stalls[1] - stalls[0]) * steady / steps.count
     tiny = np.array([0 < each.bytes <= TINY_COLLECTIVE for each in ops.transfers], bool)[ops.kinds]
-    rate = _rate(steps, calls, slices)
+    rate = _rate(steps, calls, ops, slices)
     return StepSplit(
         seconds=seconds,
         dcn=_per_step(steps, (calls.starts, calls.ends), stalls),

@@ -164,8 +164,7 @@ def summarise(trace: Trace) -> HostProfile:
     devices = _host_devices(max(len(device_ids), trace.tpus), ops.slice_devices, device_type)
     stands_for = max(devices, 1) / max(len(device_ids), 1)
     steps = find_steps(trace, calls)
-    dtypes = {(each.op, each.bytes): each.dtype for each in ops.transfers}
-    collectives = collective_stats(calls, actions, steps, dtypes, stands_for) if multislice else []
+    collectives = collective_stats(calls, actions, steps, ops, stands_for) if multislice else []
     (maps, map_sizes, tiny_maps), copies = _maps(trace), _copies(trace)
     flows = trace.rows(Kind.FLOW)
     flows = flows[np.argsort(trace.starts[flows], kind="stable")]

@@ -19,7 +19,7 @@ _LANES = {
     "HostToDevice": ("DMA to device", "d"),
 }
 _SYMPTOMS = (("e", "MapDmaBuffer"), ("d", "copies in the transport"), ("b", "slow step"), ("a", "start-up"))
-_MOST_HOSTS, _MOST_COLUMNS = 64, 60
+_MOST_HOSTS, _MOST_COLUMNS, _MOST_BARS = 64, 60, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +85,8 @@ def step_split(profiles: Sequence[HostProfile]) -> Figure | None:
         if host.split and host.multislice
     ]
     caption = ""
-    if len(bars) > _MOST_HOSTS:
-        half = _MOST_HOSTS // 2
+    if len(bars) > _MOST_BARS:
+        half = _MOST_BARS // 2
         caption = f"Of {len(bars)} hosts, these are the {half} that wait least and the {half} that wait most."
         bars.sort(key=lambda bar: bar.dcn if bar.exposed is None else bar.exposed)
         bars = bars[:half] + bars[-half:]

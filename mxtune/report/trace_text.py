@@ -104,11 +104,16 @@ def closing_line(diagnosis: Diagnosis) -> str:
     return f"No fault to mend, but the device waits for the DCN for {_share(dcn['exposed_share'])} of each step."
 
 
+def _oddest_first(host: Row) -> tuple[int, float]:
+    """Those with the most symptoms, and then those that wait least, as a late one does."""
+    return -host["map_dma_steady"] - host["memory_copies"], host["exposed_seconds"] or 0
+
+
 def trace_summary(diagnosis: Diagnosis) -> list[str]:
     details = diagnosis.details
     hosts, slack, cost = details["hosts"], details["xprof"], cost_sentence(diagnosis)
     if len(hosts) > _MOST_ROWS:
-        hosts = sorted(hosts, key=lambda host: -host["map_dma_steady"] - host["memory_copies"])
+        hosts = sorted(hosts, key=_oddest_first)
     by_xprof = []
     if slack:
         by_xprof = short_table(_SLACK, slack["collectives"]) or [f"No slack and stall by XProf: {slack['why_not']}."]

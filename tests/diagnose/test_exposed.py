@@ -265,3 +265,11 @@ def test_processes_of_one_machine_that_name_no_devices_are_one_run(tmp_path):
     profile = Profile().add(TPU, "XLA Ops", "%fusion.1 = f32[8] fusion()", 1, 1)
     paths = [write_on(profile, tmp_path / f"{name}.xplane.pb", hostname="h", captured=(0, 9)) for name in "xy"]
     assert len(diagnose(*paths).details["hosts"]) == 2
+
+
+def test_a_collective_over_some_of_the_slices_sends_to_those_alone(tmp_path):
+    profile = training(at_rate(100, "all_gather"))
+    profile = changed(profile, lambda e: (*e[:2], e[2].replace("{1,2}x{0:3}", "{1,2}x{0:3},{3,4}x{0:3}"), *e[3:]))
+    details = diagnose(profile.write(tmp_path / FORMATS[0])).details
+    rates = details["dcn"]["bytes_per_second"], details["collectives"][0]["host_bus_bytes_per_second"]
+    assert (details["slices"], rates) == (4, pytest.approx((100e9 / 8, 100e9 / 8)))
