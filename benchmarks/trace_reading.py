@@ -128,7 +128,9 @@ def every_core(scratch: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="tpu, one-tpu, runtime, hosts or cores; by default all")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help="tpu, one-tpu, runtime, hosts or cores; by default all"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--large", type=int, default=2000, metavar="MB", help="the second size, or 0")
     parser.add_argument("--xprof", action="store_true", help="also run XProf's command")
