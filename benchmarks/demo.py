@@ -1,4 +1,4 @@
-"""The demo's sweep on the real runtime, beside the same sweep under JAX on CPUs, where no flag acts."""
+"""The demo's sweep, beside the same sweep under JAX on CPUs, where no flag acts."""
 
 import json
 import subprocess
@@ -24,12 +24,13 @@ def run(label: str, *arguments: str) -> tuple[float, dict[str, Any]]:
 
 def main() -> int:
     seconds, real = run("emulated", "sweep")
+    print(f"on the {real['runtime']} runtime")
     _, inert = run("jax on CPUs", "sweep", "--engine", "jax")
     flags = f"--flags={real['libtpu_init_args']}"
     _, control = run("jax on CPUs, confirming the emulation's flags", "compare", "--engine", "jax", flags)
     targets = {
         "faster by 30% or more": real["verdict"] == "faster" and real["gain"]["estimate"] >= 0.3,
-        "under 3 minutes, with no failed launch": seconds < 180 and not real["launches"]["failed"],
+        "under 2 minutes, with no failed launch": seconds < 120 and not real["launches"]["failed"],
         "no gain where no flag acts": "faster" not in (inert["verdict"], control["verdict"]),
     }
     for target, met in targets.items():

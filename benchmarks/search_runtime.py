@@ -1,4 +1,4 @@
-"""On the real MegaScale runtime: the answer of 12 launches, against the best of an exhaustive grid.
+"""On the emulation: the answer of 12 launches, against the best of an exhaustive grid.
 
 The grid's best launch is partly luck, so the two answers are compared afresh, by `mxtune compare`.
 """

@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mxtune.engines.emulated.engine import EmulatedEngine, why_unavailable
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.libtpu_hosts import why_unavailable
 from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.engines.simulated.presets import PRESETS

@@ -7,7 +7,8 @@ import pytest
 
 from mxtune.engines.command.engine import CommandEngine
 from mxtune.engines.command.settings import CommandSettings
-from mxtune.engines.emulated.engine import EMULATION_ENV, EMULATION_FLAGS, EmulatedEngine, why_unavailable
+from mxtune.engines.emulated.engine import EmulatedEngine
+from mxtune.engines.emulated.libtpu_hosts import EMULATION_ENV, EMULATION_FLAGS, why_unavailable
 from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.jax import JaxEngine
 from mxtune.engines.settings import BenchmarkSettings

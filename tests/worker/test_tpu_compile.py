@@ -11,7 +11,7 @@ from dataclasses import asdict
 import pytest
 
 from mxtune.engines.benchmark import make_task
-from mxtune.engines.emulated.engine import EMULATION_ENV
+from mxtune.engines.emulated.libtpu_hosts import EMULATION_ENV
 from mxtune.units import GiB, MiB
 from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
 from tests.support import ROOT

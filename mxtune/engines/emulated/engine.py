@@ -1,15 +1,19 @@
 """The `emulated` engine: real bytes between CPU processes, on the open runtime or on libtpu's."""
 
-import ipaddress
-import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mxtune.engines.base import EngineKind, Inventory, Request, Setup
 from mxtune.engines.benchmark import Answers, Benchmark, run_worker
+from mxtune.engines.emulated.libtpu_hosts import (
+    EMULATION_ENV,
+    EMULATION_FLAGS,
+    all_have_libtpu,
+    require_fit_for_libtpu,
+    why_unavailable,
+)
 from mxtune.engines.emulated.settings import EmulatedSettings
 from mxtune.engines.emulated.sockets import socket_folder
 from mxtune.engines.libtpu_env import libtpu_env
@@ -18,27 +22,12 @@ from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import FLAGS, VARIABLE, release
+from mxtune.flags.table import FLAGS, VARIABLE
 from mxtune.jobs import PRIVATE_ADDRESS, Cluster, NoPrivateNetworkError, PrivateNetwork
 from mxtune.naming import name_some
 from mxtune.results import Failure, Measurement, Runtime
 from mxtune.worker.emulation.setting import SETTING_FILE, Emulation
 from mxtune.worker.spec import Spec
-
-OLDEST_LIBTPU, NEWEST_LIBTPU = "0.0.42.1", "0.0.55"
-
-# Without root, zero-copy sends run into the locked-memory limit and hang. This is for launches only, never for output.
-EMULATION_FLAGS = FlagSet({"rpc_zerocopy_min_bytes": 2_000_000_000})
-
-# With these, libtpu starts where there is no TPU, and asks the cloud's metadata server nothing. On a TPU host they
-# would stop it from finding its slice.
-EMULATION_ENV = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-}
 
 # grpcio takes each message's memory from malloc. With these, glibc keeps that memory mapped, as a premapped pool would
 # be; without them a healthy launch would map pages afresh too. Other C libraries ignore them.
@@ -48,41 +37,7 @@ _KEEP_MEMORY_MAPPED = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
 
-_ALTERNATIVE = 'set [emulated] runtime = "open", which runs anywhere'
-_INSTALL = "pip install 'mxtune[emulate]'"
 _FIRST_PORT, _PORTS = 20000, 12000  # below those that Linux hands out
-
-
-def why_unavailable() -> str | None:
-    """Why this machine cannot run libtpu's runtime, with the alternative; None if its system and its libtpu will do."""
-    system = f"{platform.system()} {platform.machine()}"
-    if system != "Linux x86_64":
-        return _why_no_libtpu(system, None)
-    from mxtune.worker import machine
-
-    return _why_no_libtpu(system, machine.versions().get("libtpu"))
-
-
-def _why_no_libtpu(system: str, libtpu: str | None) -> str | None:
-    if system != "Linux x86_64":
-        return f"libtpu's runtime needs Linux on x86-64, and this is {system}; {_ALTERNATIVE}"
-    if libtpu is None:
-        return f"libtpu's runtime needs the libtpu package; {_INSTALL}, or {_ALTERNATIVE}"
-    if not release(OLDEST_LIBTPU) <= release(libtpu) <= release(NEWEST_LIBTPU):
-        supported = f"libtpu {OLDEST_LIBTPU} to {NEWEST_LIBTPU}"
-        return f"libtpu's runtime needs {supported}, and this is {libtpu}; {_INSTALL}, or {_ALTERNATIVE}"
-    return None
-
-
-def _why_no_libtpu_on(report: Mapping[str, Any]) -> str | None:
-    return _why_no_libtpu(report["system"], report["versions"].get("libtpu"))
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 class EmulatedEngine:
@@ -105,7 +60,7 @@ class EmulatedEngine:
         survey.require(("numpy",), "install it, or name another interpreter as [cluster] python")
         if self._settings.runtime == "libtpu":
             return self._check_libtpu(survey, cluster, flag_sets, folder)
-        if self._settings.runtime == "auto" and not any(map(_why_no_libtpu_on, survey.reports.values())):
+        if self._settings.runtime == "auto" and all_have_libtpu(survey):
             with suppress(NoPrivateNetworkError):
                 return self._check_libtpu(survey, cluster, flag_sets, folder)
         return self._check_open(survey, flag_sets)
@@ -143,11 +98,7 @@ class EmulatedEngine:
         self, survey: HostSurvey, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path
     ) -> Inventory:
         """libtpu is loaded, to try the flags, only once the hosts are known to be fit for it."""
-        for name, report in survey.reports.items():
-            if why := _why_no_libtpu_on(report):
-                raise InputError(why if cluster.local else f"{name}: {why}")
-        if not cluster.local:
-            _require_fit_for_libtpu(survey, cluster)
+        require_fit_for_libtpu(survey, cluster)
         versions = survey.versions(("libtpu",))
         survey = survey_hosts(self._setup, cluster, flag_sets, folder / "flags", private_network=self._network(cluster))
         survey.require_flags_accepted()
@@ -204,18 +155,6 @@ def _require_private_network(survey: HostSurvey) -> None:
                 f"the emulation serves without authentication, so it needs a private network, but {name} has "
                 f'{report["way_out"]}; use launcher = "local", which is closed to others'
             )
-
-
-def _require_fit_for_libtpu(survey: HostSurvey, cluster: Cluster) -> None:
-    for name, report in survey.reports.items():
-        if report["has_tpu"]:
-            raise InputError(
-                f'{name} is a TPU host, which the emulation\'s settings must not reach; use engine = "jax"'
-            )
-    for host in cluster.hosts:
-        if _is_loopback(host.address):
-            fix = f"name the hosts by other addresses, or {_ALTERNATIVE}"
-            raise InputError(f"libtpu's runtime does not serve on {host.address}, the address of {host.name}; {fix}")
 
 
 def _inert_notes(flag_sets: Sequence[FlagSet]) -> list[Finding]:

@@ -34,7 +34,7 @@ def _map(size: int) -> Bytes:
 class Pool:
     """Hands out the lowest free range that fits, so steady state keeps to pages that are already backed.
 
-    No more than `most` bytes are mapped, since a system may refuse even a lazy mapping that is larger than its memory.
+    No more than `most` bytes are mapped, since a system may refuse even a lazy mapping as large as its memory.
     """
 
     def __init__(self, size: int, most: int, recorder: Recorder) -> None:

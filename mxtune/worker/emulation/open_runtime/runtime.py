@@ -30,7 +30,7 @@ class OpenRuntime:
         self._flags = start_with_flags()
         self._recorder = Recorder()
         self._launches: Counter[str] = Counter()
-        pool = Pool(self._flags.size(PREMAP), machine.memory(), self._recorder)
+        pool = Pool(self._flags.size(PREMAP), machine.memory() // 2, self._recorder)
         self._executor = Executor(emulation, rank, pool, self._recorder)
 
     def connect(self) -> None:
