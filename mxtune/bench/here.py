@@ -36,7 +36,7 @@ from mxtune.worker.timing import TimingLoop
 Say = Callable[[str], None]
 
 _START_TIMEOUT = 900
-_RUN_TIMEOUT = 1800  # no driver watches these hosts, and one that hung would hold its slice for ever
+_RUN_TIMEOUT = TPU_SCALE.timeout  # no driver watches these hosts, and one that hung would hold its slice for ever
 
 
 def run_here(ladder: Ladder, slices: int | None, out: Path, say: Say) -> BenchResult | None:
@@ -77,7 +77,7 @@ def _launch(company: here.Company, ladder: Ladder, flags: FlagSet, out: Path, sa
     started, on_tpu = now(), company.platform == "tpu"
     hosts = _hosts(company)
     scale = TPU_SCALE if on_tpu else CPU_SCALE
-    setup = Setup(cases=ladder.cases(scale, company.slices), slices=company.slices)
+    setup = Setup(cases=ladder.cases(scale, company.slices), slices=company.slices, run_timeout=scale.timeout)
     benchmark = Benchmark(setup=setup, settings=BenchmarkSettings(), platform=company.platform)
     backend = JaxBackend(company.platform, company.slices, len(hosts) // company.slices, company.rank)
     _stop_together(_objection(benchmark, backend.memory, out if company.rank == 0 else None), backend)

@@ -24,10 +24,13 @@ class Scale:
     swap: int
     dtype: str
     seconds: float  # for the table, unless the least samples take longer
+    timeout: float  # for the launch, which also compiles three programs for each row
 
 
-TPU_SCALE = Scale(low=4 * KiB, high=GiB, swap=256 * MiB, dtype="bf16", seconds=300)  # the public figures are of bf16
-CPU_SCALE = Scale(low=4 * KiB, high=16 * MiB, swap=4 * MiB, dtype="f32", seconds=12)
+TPU_SCALE = Scale(
+    low=4 * KiB, high=GiB, swap=256 * MiB, dtype="bf16", seconds=300, timeout=1800
+)  # the public figures are of bf16
+CPU_SCALE = Scale(low=4 * KiB, high=16 * MiB, swap=4 * MiB, dtype="f32", seconds=12, timeout=600)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from mxtune.bench import folder
 from mxtune.bench.causes import HostsShown
 from mxtune.bench.conclude import BenchLaunch, conclude
-from mxtune.bench.ladder import CPU_SCALE, TPU_SCALE, Ladder
+from mxtune.bench.ladder import CPU_SCALE, TPU_SCALE, Ladder, Scale
 from mxtune.bench.progress import BenchProgress
 from mxtune.bench.result import BenchResult
 from mxtune.diagnose.logs import premap_evidence
@@ -30,7 +30,7 @@ Say = Callable[[str], None]
 def run_launched(sweep: SweepFile, name: str, ladder: Ladder, out: Path, say: Say) -> BenchResult:
     """`name` is the sweep file's, for advice. The file's own cases are left aside."""
     scale = TPU_SCALE if sweep.engine.compiles_for_tpu(sweep.setup()) else CPU_SCALE
-    sweep = replace(sweep, cases=ladder.cases(scale, sweep.cluster.slices))
+    sweep = _for_one_launch(sweep, ladder, scale)
     wiring.refuse_impossible(sweep)
     engine = wiring.make_engine(sweep)
     wiring.make_launcher(sweep, "00000000", out / "launcher", say)  # a bench that cannot start leaves no folder
@@ -44,6 +44,16 @@ def run_launched(sweep: SweepFile, name: str, ladder: Ladder, out: Path, say: Sa
             raise InputError(f"{error.cause}; lower the top of --sizes") from None
         finally:
             launcher.release()
+
+
+def _for_one_launch(sweep: SweepFile, ladder: Ladder, scale: Scale) -> SweepFile:
+    """The budget bounds how long hosts may be held. A run timeout that the file sets stays."""
+    timeouts = sweep.tables.timeouts
+    if "run" not in timeouts.model_fields_set:
+        timeouts = timeouts.model_copy(update={"run": scale.timeout})
+    search = sweep.search.model_copy(update={"launches": 1, "confirm": 0})
+    tables = sweep.tables.model_copy(update={"timeouts": timeouts, "search": search})
+    return replace(sweep, tables=tables, cases=ladder.cases(scale, sweep.cluster.slices))
 
 
 def _launch(

@@ -72,7 +72,7 @@ def _shortfall(row: BenchRow) -> str:
     ran = f"{row.op} of {format_size(row.bytes)} ran at {format_rate(row.bus_bandwidth)} per host"
     public = row.reference
     if public is None:
-        return f"{ran}, {row.of_ceiling:.0%} of the nominal ceiling; public figures for other TPUs are 38% or more."
+        return f"{ran}, {row.of_ceiling:.0%} of the nominal ceiling; the public figures at such sizes are 38% or more."
     share = row.bus_bandwidth / public.bus_bandwidth
     basis = f"{counted(public.launches, 'launch')} on {public.slices} slices"
     return f"{ran}, {share:.0%} of the public {format_rate(public.bus_bandwidth)} ({basis})."

@@ -55,8 +55,14 @@ def _curve_cells(curve: Curve) -> list[str]:
         curve.op,
         gbit(curve.peak) + (" and rising" if curve.still_rising else ""),
         format_duration(curve.latency_floor) if curve.latency_floor else "-",
-        format_size(curve.half_peak_bytes) if curve.half_peak_bytes else "-",
+        _roughly(curve.half_peak_bytes) if curve.half_peak_bytes else "-",
     ]
+
+
+def _roughly(size: int) -> str:
+    """To two figures, since it lies between sizes that are four times apart."""
+    unit = 1 << (size.bit_length() - 1) // 10 * 10
+    return format_size(float(f"{size / unit:.2g}") * unit)
 
 
 def reference_sentences(result: BenchResult) -> list[str]:
@@ -70,7 +76,7 @@ def reference_sentences(result: BenchResult) -> list[str]:
     sources: dict[str, dict[str, list[str]]] = {}
     for row in result.rows:
         if public := row.reference:
-            basis = f"{counted(public.launches, 'launch')} each, on {public.slices} slices; {public.source}"
+            basis = f"from {counted(public.launches, 'launch')} on {public.slices} slices; {public.source}"
             sources.setdefault(basis, {}).setdefault(row.op, []).append(format_size(row.bytes))
     for basis, ops in sources.items():
         rows = "; ".join(f"{op} of {', '.join(sizes)}" for op, sizes in ops.items())

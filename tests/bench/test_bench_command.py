@@ -4,10 +4,13 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from mxtune.bench.folder import read_bench
+from mxtune.sweep import preflight, wiring
+from tests.engines.rig import PretendHosts
 
 FIXTURE = Path(__file__).parent / "format-1"
 CLUSTER = '[cluster]\nengine = "simulated"\nslices = 4\nhosts_per_slice = 2\n'
@@ -102,3 +105,19 @@ def test_a_folder_that_cannot_be_read(cli, change, words):
     Path("bad/bench.json").write_text(json.dumps(change(json.loads((FIXTURE / "bench.json").read_text()))))
     done = cli("report", "bad")
     assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_the_slices_of_a_job_are_timed_and_set_beside_the_public_figures(cli, monkeypatch):
+    """The hosts are stand-ins, which say that they are v6e and that every call took a second."""
+    hosts, released = PretendHosts().cluster, []
+    launcher = SimpleNamespace(hold=lambda: hosts.hosts, run=hosts.run, release=lambda: released.append(True))
+    monkeypatch.setattr(wiring, "make_launcher", lambda *arguments: launcher)
+    monkeypatch.setattr(preflight, "prepare_hosts", lambda *arguments: [])
+    cluster = '[cluster]\nengine = "command"\nlauncher = "ssh"\nslices = 2\n[ssh]\nhosts = [["h0"], ["h1"]]\n'
+    Path("job.toml").write_text(cluster + '[command]\nrun = "train"\nmetric = "took (.*)"\n')
+    too_large = cli("bench", "job.toml", "--sizes", "16GiB", "--out", "run")
+    assert (too_large.returncode, "lower the top of --sizes" in too_large.stderr) == (2, True)
+    result = cli("bench", "job.toml", "--out", "run", "--json").json
+    assert (result["measured_on"], result["generation"], result["ceiling"]) == ("tpu", "v6e", 50e9)
+    assert [finding["rule"] for finding in result["findings"] if finding["rule"] != "unchecked"] == ["below-reference"]
+    assert released == [True, True]

@@ -77,7 +77,7 @@ def test_a_normal_tpu_is_shown_beside_its_sources():
     for words in (
         "ceiling for v6e is 400 Gbit/s per host",
         "198",
-        "3 launches each",
+        "from 3 launches on 2 slices",
         "optsweep/SUMMARY.txt at cecb26e",
     ):
         assert words in text
