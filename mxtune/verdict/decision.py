@@ -77,22 +77,25 @@ class Contrast:
         doubt = self.look.doubt
         if least < SMALLEST_GAIN or self._gain_at(1 - doubt) <= 0:
             return False
-        return self._tests_agree(self.data, confirm.PERMUTATION_LEVEL)
+        return self._tests_agree(self.data, 1)
 
     def shows_loss(self) -> bool:
-        doubt = self.look.doubt * confirm.LOSS_DOUBT_SHARE
+        doubt = self.look.doubt * confirm.LOSS_SHARE
         if max(self.estimate, self.mean_gain) > -SMALLEST_GAIN or self._gain_at(doubt) >= 0:
             return False
+        if self.look.early and len(self.launches) <= confirm.FEWEST_EARLY:
+            return False
         swapped = replace(self.data, candidate=~self.data.candidate)
-        return self._tests_agree(swapped, confirm.LOSS_PERMUTATION_LEVEL)
+        return self._tests_agree(swapped, confirm.LOSS_SHARE)
 
-    def _tests_agree(self, data: Comparison, level: float) -> bool:
+    def _tests_agree(self, data: Comparison, share: float) -> bool:
+        """Whether they favour `data`'s candidate, at this `share` of their levels."""
         if not (self.enough and self.look.doubt):
             return False
-        if self.look.early:
-            return student_p(data) <= confirm.STUDENT_LEVEL and permutation_p(data) <= level
+        if self.look.early and student_p(data) > share * confirm.STUDENT_LEVEL:
+            return False
         best_possible = 1 / math.comb(len(self.launches), self.candidates)  # 1/20, with three launches of each
-        return permutation_p(data) <= max(level, best_possible) + 1e-12
+        return permutation_p(data) <= max(share * self.look.permutation_level, best_possible) + 1e-12
 
     def gain(self, *, faster: bool, slower: bool) -> Gain:
         """The interval takes in the plain means' gain, and takes in zero unless a claim was made."""
