@@ -130,7 +130,7 @@ def test_ties_and_no_noise(gain, decision):
     assert verdict.gain.low <= gain <= verdict.gain.high
 
 
-@pytest.mark.parametrize("slow", [[1], [1, 6], [0], [0, 3], [0, 5]])
+@pytest.mark.parametrize("slow", [[1], [6], [0], [0, 3], [0, 5]])
 def test_slow_launches_neither_hide_a_large_gain_nor_make_one(slow):
     factors = WOBBLE.copy()
     factors[slow] *= 1.7
