@@ -8,7 +8,7 @@ from mxtune.engines.simulated.presets import Preset
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS, HOST_REDUCTION, PREMAP, ZERO_COPY_FLAGS
 from mxtune.units import KiB
-from mxtune.workload import DTYPE_BYTES, Case
+from mxtune.workload import ALL_GATHER, ALL_TO_ALL, COLLECTIVES, DTYPE_BYTES, Case, Collective
 
 MODELLED_FLAGS = frozenset((*FLAGS, HOST_REDUCTION, *ZERO_COPY_FLAGS))
 
@@ -47,31 +47,34 @@ def seconds_per_call(case: Case, flags: FlagSet, slices: int, preset: Preset) ->
     return sum(transfer.seconds for transfer in transfers(case, flags, slices, preset)) / case.in_flight
 
 
+def _collective(case: Case) -> Collective:
+    assert case.op, "the engine refuses a case with no collective"
+    return COLLECTIVES[case.op]
+
+
 def _compiled(case: Case, flags: FlagSet, slices: int, preset: Preset) -> tuple[Case, ...]:
     """Without host reduction, the TPU compiler moves the data with other collectives and adds it up on the device."""
-    if not preset.tpu or flags.switch(HOST_REDUCTION) is not False or case.op not in ("all_reduce", "reduce_scatter"):
+    if not preset.tpu or flags.switch(HOST_REDUCTION) is not False or not case.reduces:
         return (case,)
-    if case.op == "reduce_scatter":
-        return (replace(case, op="all_to_all"),)
+    if _collective(case).splits:
+        return (replace(case, op=ALL_TO_ALL.name),)
     if case.bytes * slices <= _GATHER_LIMIT or case.bytes < slices * DTYPE_BYTES[case.dtype]:
-        return (replace(case, op="all_gather"),)
-    return replace(case, op="all_to_all"), replace(case, op="all_gather", bytes=case.bytes // slices)
+        return (replace(case, op=ALL_GATHER.name),)
+    return replace(case, op=ALL_TO_ALL.name), replace(case, op=ALL_GATHER.name, bytes=case.bytes // slices)
 
 
 def _traffic(case: Case, pieces: int, slices: int) -> tuple[int, int, int]:
     """The messages sent, the pieces added up and the pieces written back, by a device that owns the most pieces."""
     owned = math.ceil(pieces / slices)
     scattered, gathered = pieces - owned, owned * (slices - 1)
-    match case.op:
-        case "all_reduce":
-            return scattered + gathered, gathered, pieces
-        case "reduce_scatter":
-            return scattered, gathered, owned
-        case "all_gather":
-            return gathered, 0, pieces
-        case "all_to_all":
-            return scattered, 0, pieces
-    return pieces, 0, pieces
+    collective = _collective(case)
+    if collective.one_to_one:
+        return pieces, 0, pieces
+    if collective.round_trip:
+        return scattered + gathered, gathered, pieces
+    if collective.reduces:
+        return scattered, gathered, owned
+    return gathered if collective.broadcasts else scattered, 0, pieces
 
 
 def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> ModelledCall:
@@ -100,7 +103,7 @@ def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Modell
     hop = preset.hop_cost + layout.largest_piece / preset.flow_rate
     reduce = layout.largest_piece / preset.reduce_rate if added else 0.0
     write = preset.dma_cost + layout.largest_piece * preset.devices / preset.dma_rate
-    fill = read + hop * (2 if case.op == "all_reduce" else 1) + reduce + write
+    fill = read + hop * (2 if _collective(case).round_trip else 1) + reduce + write
     return ModelledCall(
         case=case,
         layout=layout,
