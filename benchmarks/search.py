@@ -1,6 +1,7 @@
 """Launches to a right answer: the time that each method's answer loses against the true optimum, on the same jobs."""
 
 import argparse
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -8,117 +9,201 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from benchmarks import search_held_out as held_out
 from benchmarks import search_jobs
-from benchmarks.search_jobs import Job, Noise
+from benchmarks.search_jobs import Job, Noise, steady_noise
+from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet
-from mxtune.search.problem import Observation, Problem
+from mxtune.search.problem import EarlierLaunch, EarlierRun, Observation, Problem
+from mxtune.search.space import Floats
 from mxtune.search.study import Search
 from mxtune.workload import COLLECTIVES, Case, step_seconds
 
 FIRST_SEED = 10_000  # the search was designed, and its constants chosen, on seeds under 2,000
+EARLIER_LAUNCHES = 12  # of a run that another learns from
+
+Family = Callable[[int], Job]
 
 
 @dataclass(frozen=True)
 class Row:
-    """A `target` of None asks for no worse than TPE. Rows that lie near their target have more `jobs`."""
+    """`target` bounds the time lost, or for `switches` the share of the gain left behind. None asks to beat TPE."""
 
-    family: Callable[[int], Job]
+    family: Family
     launches: int
+    jobs: int
     target: float | None = None
-    jobs: int = 50
+    switches: bool = False
 
 
-ROWS = {
-    "ruled": Row(search_jobs.ruled, 12, 0.01, jobs=200),
-    "ruled-exactly": Row(search_jobs.ruled_exactly, 12, 0.01),
-    "starved": Row(search_jobs.starved, 16, 0.015),
-    "starved-silently": Row(search_jobs.starved_silently, 16, 0.015),
-    "sixth-flag": Row(search_jobs.sixth_flag, 20, 0.015, jobs=100),
-    "simulated-tpu": Row(search_jobs.simulated_tpu, 12),
-    "rough": Row(search_jobs.rough, 20),
-    "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20),
-    "one-number": Row(search_jobs.one_number, 20),
-    "crashing": Row(search_jobs.crashing, 16),
+HELD_OUT = {
+    "queued": Row(held_out.queued, 12, 80, 0.01),
+    "scheduled": Row(held_out.scheduled, 20, 40, 0.015),
+    "terraced": Row(held_out.terraced, 20, 40, 0.04),
+    "switched-step": Row(held_out.switched_step, 20, 30, 0.08, switches=True),
+    "switched-benchmark": Row(held_out.switched_benchmark, 20, 24, 0.08, switches=True),
+}
+DESIGNED = {
+    "ruled": Row(search_jobs.ruled, 12, 20, 0.01),
+    "starved": Row(search_jobs.starved, 16, 20, 0.015),
+    "starved-silently": Row(search_jobs.starved_silently, 16, 20, 0.015),
+    "sixth-flag": Row(search_jobs.sixth_flag, 20, 20, 0.015),
+    "simulated-tpu": Row(search_jobs.simulated_tpu, 12, 20),
+    "rough": Row(search_jobs.rough, 20, 20, 0.04),
+    "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20, 20),
+    "one-number": Row(search_jobs.one_number, 20, 20),
+    "crashing": Row(search_jobs.crashing, 16, 20),
 }
 
 
 def noise_for(job: Job) -> Noise:
     """Every method meets the same noise, launch for launch."""
-    return Noise(np.random.default_rng([job.problem.seed, 99]))
+    rng = np.random.default_rng([job.problem.seed, 99])
+    return steady_noise(rng) if job.steady else Noise(rng)
 
 
-def searched(job: Job, launches: int, sampler: str = "model") -> tuple[Search, list[Observation]]:
-    search, noise = Search(replace(job.problem, sampler=sampler)), noise_for(job)
+def drive(search: Search | ReleasedSearch, job: Job, launches: int) -> list[Observation]:
+    noise = noise_for(job)
     history: list[Observation] = []
-    while len(history) < launches and (changes := search.propose()) is not None:
+    while len(history) < launches:
+        changes = search.propose()
+        if changes is None:
+            break
         history.append(job.launch(changes, noise))
         search.observe(history[-1])
-    return search, history
+    return history
 
 
-def best_seen(job: Job, history: list[Observation]) -> FlagSet:
-    worked = (each for each in history if each.seconds)
+def searched(
+    job: Job, launches: int, sampler: str = "model", earlier: tuple[EarlierRun, ...] = ()
+) -> tuple[Search, list[Observation]]:
+    search = Search(replace(job.problem, sampler=sampler, launches=launches, earlier=earlier))
+    return search, drive(search, job, launches)
+
+
+def earlier_run(job: Job) -> EarlierRun:
+    """What `learn_from` would read of a search of this job, had no confirmation followed."""
+    search, history = searched(job, EARLIER_LAUNCHES)
+
+    def texts(flags: FlagSet) -> dict[str, str]:
+        return {name: flags.text(name) for name in flags}
+
+    launches = tuple(
+        EarlierLaunch(flags=texts(job.problem.baseline.merged(each.changes)), seconds=each.seconds)
+        for each in history
+        if each.seconds
+    )
+    return EarlierRun(name="earlier", launches=launches, winner=texts(search.candidate()))
+
+
+def released(job: Job, launches: int) -> FlagSet:
+    search = ReleasedSearch(job.problem)
+    drive(search, job, launches)
+    return search.candidate()
+
+
+def best_of_tpe(job: Job, launches: int) -> FlagSet:
+    """TPE answers with its best launch, as its users take it."""
+    worked = (each for each in searched(job, launches, "tpe")[1] if each.seconds)
     return min(worked, key=lambda each: step_seconds(job.problem.cases, each.seconds or {})).changes
-
-
-def one_at_a_time(job: Job, launches: int) -> FlagSet:
-    """As by hand: move each flag two steps either way from the best so far, then one step, and keep what looks better.
-
-    Premap is sized for it, by mxtune's own search until a launch is not starved.
-    """
-    noise, space = noise_for(job), job.space
-    search, history = Search(job.problem), []
-    while len(history) < launches and (not history or history[-1].premap.exhausted):
-        history.append(job.launch(search.propose() or FlagSet(), noise))
-        search.observe(history[-1])
-    moves = [(column, step * side) for step in (2, 1, 1) for column in range(len(space.shape)) for side in (-1, 1)]
-    for column, step in moves:
-        best = best_seen(job, history)
-        setting = space.setting(best)
-        assert setting is not None
-        setting[column] = np.clip(setting[column] + step, 0, space.shape[column] - 1)
-        changes = best.without(space.columns).merged(space.changes(setting))
-        if len(history) < launches and space.harmless(setting[None])[0] and all(changes != e.changes for e in history):
-            history.append(job.launch(changes, noise))
-    return best_seen(job, history)
 
 
 METHODS: dict[str, Callable[[Job, int], FlagSet]] = {
     "mxtune": lambda job, launches: searched(job, launches)[0].candidate(),
-    "TPE": lambda job, launches: best_seen(job, searched(job, launches, "tpe")[1]),
-    "random": lambda job, launches: best_seen(job, searched(job, launches, "random")[1]),
-    "one flag": one_at_a_time,
-    "baseline": lambda job, launches: FlagSet(),
+    "released": released,
+    "TPE": best_of_tpe,
 }
 
 
+@functools.cache
+def scores(family: Family, seed: int, method: str, launches: int) -> tuple[float, float, int]:
+    """The time that the answer loses, the time that the baseline loses, and the answer's flags that do nothing."""
+    job = family(seed)
+    answer = METHODS[method](job, launches)
+    return job.loss(answer), job.loss(FlagSet()), job.idle_flags(answer)
+
+
+def figure(values: Floats, form: str = ".2%") -> str:
+    """A mean and its standard error."""
+    return f"{values.mean():{form}} ±{values.std(ddof=1) / np.sqrt(len(values)):{form}}"
+
+
 def compare(name: str, row: Row, seeds: range) -> bool:
-    jobs = map(row.family, seeds)
-    losses = np.array([[job.loss(method(job, row.launches)) for method in METHODS.values()] for job in jobs])
-    means, error = losses.mean(axis=0), losses[:, 0].std(ddof=1) / np.sqrt(len(seeds))
-    met = means[0] <= (row.target or means[1])
-    target = f"{row.target:.1%}" if row.target else "TPE's"
-    figures = "".join(f"{mean:10.1%}" for mean in means[1:])
-    ours = f"{name:17}{len(seeds):5}{row.launches:9}{means[0]:8.2%} ±{error:5.2%}"
-    print(f"{ours}{figures}   at most {target}: {said(met)}", flush=True)
+    print(f"{name}: {len(seeds)} jobs, {row.launches} launches")
+    results = {}
+    for method in METHODS:
+        lost, baseline, idle = np.array([scores(row.family, seed, method, row.launches) for seed in seeds]).T
+        line = f"  {method:9} lost {figure(lost)}   idle flags {figure(idle, '.2f')}"
+        if row.switches:
+            lost = np.minimum(lost / baseline, 1)  # a candidate that is slower than the baseline is not confirmed
+            line += f"   gain left {figure(lost, '.1%')}"
+        print(line, flush=True)
+        results[method] = lost.mean(), idle.mean()
+    most = row.target or results["TPE"][0]
+    met = results["mxtune"][0] <= most and (not row.switches or results["mxtune"][1] <= 1)
+    print(f"  baseline  lost {figure(baseline)};  at most {most:.1%}{' and 1 flag' * row.switches}: {said(met)}")
     return bool(met)
 
 
-def choice_seconds(sampler: str, cases: int = 50, launches: int = 200) -> float:
-    """The slowest of three choices after many launches. The first has every table still to fill, as on a resume."""
-    rng = np.random.default_rng(0)
-    ops = list(COLLECTIVES)
-    workload = tuple(Case(name=f"case{at}", op=ops[at % len(ops)], bytes=(at + 1) << 21) for at in range(cases))
-    problem = Problem(cases=workload, slices=4, on_tpu=True, sampler=sampler)
-    job, noise = search_jobs.with_cases(problem), Noise(rng)
+def learning(seeds: range) -> bool:
+    """Each job is paired with itself, searched from nothing."""
+    plain = np.array([scores(held_out.queued, seed, "mxtune", 12)[0] for seed in seeds])
+    print(f"learning: {len(seeds)} jobs; 12 launches from nothing lost {figure(plain)}")
+    met = []
+    for said_of, family, launches, allowance in (
+        ("like", held_out.queued_last_month, 6, 0.0),
+        ("misleading", held_out.queued_backwards, 12, 0.005),
+    ):
+        losses = []
+        for seed in seeds:
+            job = held_out.queued(seed)
+            losses.append(job.loss(searched(job, launches, earlier=(earlier_run(family(seed)),))[0].candidate()))
+        lost = np.array(losses)
+        met.append((lost - plain).mean() <= allowance)
+        figures = f"lost {figure(lost)}, which is {figure(lost - plain)} more"
+        print(f"  {launches} after a {said_of} run {figures}; at most {allowance:.1%}: {said(met[-1])}", flush=True)
+    return all(met)
+
+
+def indifference(seeds: range) -> bool:
+    """A confirmation of nothing takes about 7.5 launches, and a sweep should spend at most 2 on average."""
+    print(f"indifferent: {len(seeds)} jobs in which no flag matters, 12 launches")
+    shares = {}
+    for method in ("mxtune", "released"):
+        offered = np.array([scores(held_out.indifferent, seed, method, 12)[2] > 0 for seed in seeds], dtype=float)
+        print(f"  {method:9} has a candidate in {figure(offered, '.0%')}", flush=True)
+        shares[method] = offered.mean()
+    print(f"  at most 25%: {said(shares['mxtune'] <= 0.25)}")
+    return bool(shares["mxtune"] <= 0.25)
+
+
+def choice_seconds(job: Job, launches: int, sampler: str) -> float:
+    """Processor time for the slowest of three choices. The first has every table still to fill, as on a resume."""
+    noise = noise_for(job)
     history = [job.launch(job.space.changes(setting), noise) for setting in job.space.pool[:launches]]
-    search, slowest = Search(problem, None, history), 0.0
+    search = Search(replace(job.problem, sampler=sampler, launches=launches + 3), None, history)
+    slowest = 0.0
     for _ in range(3):
-        began = time.perf_counter()
+        began = time.process_time()
         changes = search.propose()
-        slowest = max(slowest, time.perf_counter() - began)
+        slowest = max(slowest, time.process_time() - began)
         search.observe(job.launch(changes or FlagSet(), noise))
     return slowest
+
+
+def speed(seeds: range) -> bool:
+    ops = list(COLLECTIVES)
+    cases = tuple(Case(name=f"case{at}", op=ops[at % len(ops)], bytes=(at + 1) << 21) for at in range(50))
+    rows = {
+        "50 cases and 200 launches": (search_jobs.with_cases(Problem(cases=cases, slices=4, on_tpu=True)), 200),
+        "24 unset switches, several cases and 17 launches": (search_jobs.switches(0), 17),
+    }
+    met = []
+    for name, (job, launches) in rows.items():
+        ours, tpe = (choice_seconds(job, launches, sampler) for sampler in ("model", "tpe"))
+        met.append(ours < 1)
+        print(f"A choice with {name}: {ours:.2f} s (TPE {tpe:.2f} s); under 1 s: {said(met[-1])}", flush=True)
+    return all(met)
 
 
 def said(met: bool) -> str:
@@ -126,23 +211,16 @@ def said(met: bool) -> str:
 
 
 def main() -> int:
+    parts = {name: (functools.partial(compare, name, row), row.jobs) for name, row in (HELD_OUT | DESIGNED).items()}
+    others = {"learning": (learning, 40), "indifferent": (indifference, 48), "speed": (speed, 0)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*ROWS, "speed"], default=[*ROWS, "speed"])
-    parser.add_argument("--jobs", type=int, help="jobs of each family, instead of each row's own number")
+    parser.add_argument("--only", nargs="+", choices=[*parts, *others], default=[*HELD_OUT, *others])
+    parser.add_argument("--jobs", type=int, help="jobs of each kind, instead of each row's own number")
     options = parser.parse_args()
     met = []
-    if rows := [name for name in ROWS if name in options.only]:
-        print("Mean time lost against the optimum")
-        print(
-            f"{'family':17}{'jobs':>5}{'launches':>9}{'mxtune':>15}"
-            + "".join(f"{name:>10}" for name in list(METHODS)[1:])
-        )
-        for name in rows:
-            met.append(compare(name, ROWS[name], range(FIRST_SEED, FIRST_SEED + (options.jobs or ROWS[name].jobs))))
-    if "speed" in options.only:
-        ours, tpe = choice_seconds("model"), choice_seconds("tpe")
-        met.append(ours < 1)
-        print(f"A choice with 50 cases and 200 launches: {ours:.2f} s (TPE {tpe:.2f} s); under 1 s: {said(met[-1])}")
+    for name in options.only:
+        run, jobs = others[name] if name in others else parts[name]
+        met.append(run(range(FIRST_SEED, FIRST_SEED + (options.jobs or jobs))))
     return 0 if all(met) else 1
 
 

@@ -16,7 +16,7 @@ from mxtune.engines.simulated.presets import PRESETS
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, HOST_REDUCTION, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.results import PremapEvidence
-from mxtune.search.problem import Auto, Choices, Observation, Problem
+from mxtune.search.problem import Auto, Choices, Observation, Pack, Problem
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
@@ -30,17 +30,30 @@ CHANNELS = "megascale_grpc_num_channels"
 class Noise:
     """As between launches on real slices: about 5% shared by all cases, slow outliers, drift and a cold start."""
 
-    def __init__(self, rng: np.random.Generator, size: float = 0.05, outliers: float = 0.06, drift: float = 0.003):
-        self.rng, self.size, self.outliers = rng, size, outliers
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        size: float = 0.05,
+        outliers: float = 0.06,
+        drift: float = 0.003,
+        cold: float = 0.14,
+        own: float = 0.012,
+    ) -> None:
+        self.rng, self.size, self.outliers, self.cold, self.own = rng, size, outliers, cold, own
         self.slope, self.count = rng.uniform(-drift, drift), 0
 
     def launch(self, cases: int) -> Floats:
         """The next launch's factor on each case's time."""
-        shared = self.rng.normal(0, self.size) + self.slope * self.count + (0.14 if self.count == 0 else 0)
+        shared = self.rng.normal(0, self.size) + self.slope * self.count + (self.cold if self.count == 0 else 0)
         if self.rng.random() < self.outliers:
             shared += self.rng.uniform(0.1, 0.4)
         self.count += 1
-        return np.exp(shared + self.rng.normal(0, 0.012, cases))
+        return np.exp(shared + self.rng.normal(0, self.own, cases))
+
+
+def steady_noise(rng: np.random.Generator) -> Noise:
+    """As between launches of a training job's warm step: 0.5%, and nothing else."""
+    return Noise(rng, size=0.005, outliers=0, drift=0, cold=0, own=0)
 
 
 @dataclass
@@ -88,6 +101,11 @@ class Job:
             at for at in totals.argsort() if not self.fails(self.problem.baseline.merged(self.space.changes(pool[at])))
         )
         return float(self.calls @ self.seconds(changes) / totals[best] - 1)
+
+    def idle_flags(self, changes: FlagSet) -> int:
+        """How many of the changes could each be undone for under 0.01% of the time."""
+        whole = self.calls @ self.seconds(changes)
+        return sum(bool(self.calls @ self.seconds(changes.without([name])) < 1.0001 * whole) for name in changes)
 
     def _table(self, settings: Settings) -> Floats:
         return np.array([times(self.space, settings) for times in self.times.values()])
@@ -342,3 +360,58 @@ def flat(seed: int) -> Job:
     """No flag matters. One job in three prints one number."""
     problem = (one_number if seed % 3 == 0 else ruled)(seed).problem
     return Job(problem, {case.name: lambda space, settings: np.ones(len(settings)) for case in problem.cases})
+
+
+def switches(seed: int, cases: bool = True) -> Job:
+    """Of 24 switches, three help and four hurt, by 2% to 10% each. One baseline in three leaves them unset."""
+    rng = np.random.default_rng([seed, 7])
+    problem = _workload(rng) if cases else Problem(cases=(Case(name="job"),), slices=2, own_job=True)
+    names = [f"xla_tpu_switch_{number}" for number in range(24)]
+    acting = rng.permutation(len(names))[:7]
+    effects = np.array([between(rng, 0.02, 0.1) for _ in acting]) * [-1, -1, -1, 1, 1, 1, 1]
+
+    def timed() -> Times:
+        weights = rng.uniform(0.2, 1.8, len(effects)) if seed % 2 else 2 * (rng.random(len(effects)) < 0.5)
+        own = effects * weights if cases else effects
+        return lambda space, settings: np.exp((settings[:, acting] == 1) @ own)
+
+    problem = replace(
+        problem,
+        cases=tuple(replace(case, calls=1) for case in problem.cases),
+        baseline=FlagSet(dict.fromkeys(names, False) if seed % 3 else {}),
+        space=dict.fromkeys(names, Choices((False, True))),
+        seed=seed,
+    )
+    best = FlagSet({names[column]: True for column in acting[:3]})
+    return Job(problem, {case.name: timed() for case in problem.cases}, best=best, steady=not cases)
+
+
+def switches_one_number(seed: int) -> Job:
+    return switches(seed, cases=False)
+
+
+def packed(seed: int) -> Job:
+    """Three packs of four. One hurts. One helps by one member, by two that add up, or by two that need each other."""
+    rng = np.random.default_rng([seed, 8])
+    names = [f"xla_tpu_member_{number}" for number in range(12)]
+    packs = tuple(Pack(f"pack{at}", FlagSet(dict.fromkeys(names[4 * at : 4 * at + 4], True))) for at in range(3))
+    good, bad = 4 * rng.permutation(3)[:2]
+    needed = good + rng.permutation(4)[: 2 if seed % 3 else 1]
+    gain = between(rng, 0.04, 0.15)
+
+    def seconds(space: Space, settings: Settings) -> Floats:
+        on = settings != space.home
+        helping = on[:, needed].all(axis=1) if seed % 3 == 2 else on[:, needed].mean(axis=1)
+        return np.asarray(np.exp(0.05 * on[:, bad] - gain * helping))
+
+    problem = Problem(cases=(Case(name="job"),), slices=2, own_job=True, space={}, packs=packs, seed=seed)
+    return Job(problem, {"job": seconds}, best=FlagSet({names[column]: True for column in needed}), steady=True)
+
+
+def plateau(seed: int) -> Job:
+    """One steady step time, in which any chunk size beats none by the same 2%, or 20%."""
+    gain = 0.2 if seed % 2 else 0.02
+    baseline = FlagSet({CHUNK_SIZE.name: 0})
+    problem = Problem(cases=(Case(name="job"),), slices=2, own_job=True, baseline=baseline, seed=seed)
+    times = {"job": lambda space, settings: 1 - gain * (space.sizes(CHUNK_SIZE.name, settings) > 0)}
+    return Job(problem, times, best=FlagSet({CHUNK_SIZE.name: MiB}), steady=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mxtune.flags.flagset import FlagValue
+from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.search.candidate import candidate_setting
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Observation, Problem
@@ -38,12 +38,15 @@ class Effect:
     points: tuple[Point, ...]
 
 
-def effects(problem: Problem, history: Sequence[Observation]) -> list[Effect]:
+def effects(problem: Problem, history: Sequence[Observation], candidate: FlagSet | None = None) -> list[Effect]:
     """For each flag that the launches varied, its effect on the objective and then on each case."""
     known = Knowledge(problem, history)
-    if (model := known.model) is None:
+    if known.model is None:
         return []
-    reference = candidate_setting(known)
+    model = known.model.averaged
+    reference = None if candidate is None else known.space.setting(candidate)
+    if reference is None:
+        reference = candidate_setting(known)
     found = []
     for column, dimension in enumerate(known.space.dimensions):
         counts = np.bincount(known.worked[:, column], minlength=len(dimension.values))

@@ -10,10 +10,12 @@ from mxtune import sharding
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION, PREMAP
 from mxtune.search.failures import Blame
+from mxtune.search.leads import earlier_setting
 from mxtune.search.model.surrogate import Surrogate
+from mxtune.search.model.timings import Timings, log_seconds, timings_of
 from mxtune.search.premap import pool_of, size_premap
 from mxtune.search.problem import Observation, Problem
-from mxtune.search.space import LAYOUT_FLAGS, Floats, Mask, Settings, Space
+from mxtune.search.space import LAYOUT_FLAGS, Floats, Mask, Settings, Space, distinct_rows
 
 
 class Knowledge:
@@ -44,7 +46,22 @@ class Knowledge:
     def model(self) -> Surrogate | None:
         if not self.numbers or not self.space.dimensions:
             return None
-        return Surrogate(self.space, self.worked, self.history, self.numbers, self.disagreements)
+        logs = log_seconds(self.problem.cases, [self.history[number].seconds or {} for number in self.numbers])
+        timings = timings_of(self.worked, logs, self.numbers, [each.hosts for each in self.history])
+        return Surrogate(self.space, timings, np.median(logs, axis=0), self.earlier, self.disagreements)
+
+    @cached_property
+    def earlier(self) -> list[Timings]:
+        """The launches that this space can express, of each earlier run that has two different ones."""
+        found = []
+        for place, run in enumerate(self.problem.earlier, 1):
+            settings = [earlier_setting(self.space, each.flags, run.launches[0].flags) for each in run.launches]
+            numbers = [number for number, setting in enumerate(settings) if setting is not None]
+            rows = self._rows([setting for setting in settings if setting is not None])
+            if len(distinct_rows(rows)) > 1:
+                logs = log_seconds(self.problem.cases, [run.launches[number].seconds for number in numbers])
+                found.append(timings_of(rows, logs, numbers, [0] * len(settings), place))
+        return found
 
     @cached_property
     def disagreements(self) -> dict[str, tuple[int, int]]:

@@ -71,16 +71,6 @@ class EarlierRun:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GainShare:
-    """The model's estimate for one flag of the candidate: its part of the gain, and the chance that it helps at all."""
-
-    flag: str
-    share: float
-    chance: float
-    pack: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Problem:
     """A `space` of None is the default one. `own_job` says that launches run the user's job, not a benchmark.
 

@@ -62,6 +62,15 @@ class Dimension:
         """Whether both true and false are listed. Unset, the flag is then one of the two."""
         return sum(isinstance(self.values[index], bool) for index in self.listed) == 2
 
+    def matches(self, flags: FlagSet) -> Mask:
+        """Which of the values, if any, `flags` gives this flag."""
+        if self.name not in flags:
+            return np.zeros(len(self.values), dtype=bool)
+        spelling, switch = _spelling(flags[self.name]), flags.switch(self.name)
+        return np.array(
+            [each is switch if isinstance(each, bool) else _spelling(each) == spelling for each in self.values]
+        )
+
     @property
     def explored(self) -> tuple[int, ...]:
         """The values that may differ from each other in their effect."""
@@ -189,6 +198,12 @@ class Space:
             factors.append((columns, np.array([self.home[columns], on])))
         return factors
 
+    @cached_property
+    def switches(self) -> list[int]:
+        """The columns of the flags that have two values and are in no pack, but for those of the sharding rule."""
+        alone = [columns[0] for columns, values in self.factors if len(columns) == 1 and len(values) == 2]
+        return [column for column in alone if self.dimensions[column].name not in RULED_FLAGS]
+
     def neighbours(self, setting: Settings) -> Settings:
         """The setting, and all that differ from it in one flag or one pack."""
         found = [setting[None]]
@@ -198,10 +213,22 @@ class Space:
             found.append(moved)
         return distinct_rows(np.vstack(found))
 
+    def launchable(self, settings: Settings) -> Mask:
+        """Harmless, and within each limit that the baseline breaks, if the space allows that."""
+        mask = self.harmless(settings)
+        for is_kept, (_, kept) in zip(self._kept_limits, self._limits(settings), strict=True):
+            mask &= kept | (not is_kept)
+        return mask
+
     @cached_property
     def pool(self) -> Settings:
         """The settings that may be launched, in an order that the seed fixes. Of a vast space, a sample."""
-        rng = generator(self.problem.seed, "pool")
+        settings = self._combinations[self.launchable(self._combinations)]
+        return generator(self.problem.seed, "pool").permutation(settings)
+
+    @cached_property
+    def _combinations(self) -> Settings:
+        rng = generator(self.problem.seed, "sample")
         counts = [len(values) for _, values in self.factors]
         if math.prod(counts) <= POOL_LIMIT:
             picks = np.array(list(product(*map(range, counts))), dtype=np.int64)
@@ -212,12 +239,18 @@ class Space:
             settings[:, columns] = values[pick]
         if math.prod(counts) > POOL_LIMIT:
             settings = distinct_rows(np.vstack([self.neighbours(self.home), settings]))
-        settings = settings[self.harmless(settings)]
-        mask = np.ones(len(settings), dtype=bool)
-        for names, kept in self._limits(settings):
-            if PREMAP.name not in names and (mask & kept).any():  # launches need not break what the baseline does
-                mask &= kept
-        return rng.permutation(settings[mask])
+        return settings
+
+    @cached_property
+    def _kept_limits(self) -> list[bool]:
+        """For each limit, whether launches can keep it. The baseline's premap is left to the evidence."""
+        left = self.harmless(self._combinations)
+        answers = []
+        for names, kept in self._limits(self._combinations):
+            answers.append(PREMAP.name not in names and bool((left & kept).any()))
+            if answers[-1]:
+                left &= kept
+        return answers
 
     def left_out(self) -> dict[str, list[FlagValue]]:
         """The listed values that the limits keep out of every launch."""

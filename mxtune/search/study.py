@@ -10,8 +10,9 @@ from threadpoolctl import ThreadpoolController
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.search.candidate import candidate_setting
+from mxtune.search.candidate import candidate_setting, gain_shares
 from mxtune.search.knowledge import Knowledge
+from mxtune.search.leads import PUBLIC_SOURCE, public_winner
 from mxtune.search.mirror import STORAGE_ERRORS, Mirror
 from mxtune.search.premap import premap_notes
 from mxtune.search.problem import Observation, Problem
@@ -53,6 +54,11 @@ class Search:
         with self._threads.limit(limits=1):
             return self._known.changes(candidate_setting(self._known), self._known.sizing.answer)
 
+    def shares(self) -> dict[str, float]:
+        """The model's estimate of each flag's part in the candidate's gain."""
+        with self._threads.limit(limits=1):
+            return gain_shares(self._known, candidate_setting(self._known))
+
     def notes(self) -> list[Finding]:
         known = self._known
         notes = list(premap_notes(self._problem, known.history, known.sizing))
@@ -64,8 +70,9 @@ class Search:
             message = f"a profile shows {seen} pieces where the sharding rule gives {expected}; {_FALLBACK}"
             notes.append(Finding(rule="rule-mismatch", severity="note", where=name, message=message))
         with self._threads.limit(limits=1):
-            model = None if known.disagreements else known.model
-        if model and (model.doubted or model.rule_fails):
+            model = known.model
+        notes += _earlier_notes(known)
+        if model and not known.disagreements and (model.doubted or model.rule_fails):
             flags = ", ".join(model.doubted) or "the flags"
             message = f"timings moved with {flags} as the sharding rule says they cannot; {_FALLBACK}"
             notes.append(Finding(rule="rule-mismatch", severity="note", where="search", message=message))
@@ -97,6 +104,23 @@ class Search:
             yield
         except STORAGE_ERRORS as error:
             self._mirror, self._mirror_error = None, str(error.__cause__ or error).splitlines()[0]
+
+
+def _earlier_notes(known: Knowledge) -> list[Finding]:
+    """What became of each run that `learn_from` named, and of the public winner."""
+    usable = {int(timings.runs[0]) for timings in known.earlier}
+    trusted = known.model.trusted if known.model else []
+    said = {}
+    for place, run in enumerate(known.problem.earlier, 1):
+        if place in trusted:
+            said[run.name] = "this run's timings agree with that one's, so the search built on them"
+        elif place in usable:
+            said[run.name] = "this run's timings do not bear that one out, so the search set it aside"
+        else:
+            said[run.name] = "it has no two launches that differ within this space, so its timings were of no use"
+    if any(each.matches(public_winner(known.problem)).any() for each in known.space.dimensions):
+        said[PUBLIC_SOURCE] = "the search took this public winner as a lead, and not as proof"
+    return [Finding(rule="learnt-from", severity="note", where=name, message=text) for name, text in said.items()]
 
 
 _FALLBACK = "the search fell back on the raw flags"

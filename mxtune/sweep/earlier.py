@@ -27,8 +27,9 @@ def read_earlier(sweep: SweepFile) -> tuple[EarlierRun, ...]:
 def _earlier_run(name: str, run: Run, cases: Sequence[Case]) -> EarlierRun:
     launches = []
     for launch in run.launches:
-        if launch.counted and launch.seconds and not launch.premap.exhausted:
-            seconds = {case.name: _seconds_of(case, run.sweep.cases, launch.seconds) for case in cases}
+        timed = run.observation(launch).seconds
+        if launch.counted and timed and not launch.premap.exhausted:
+            seconds = {case.name: _seconds_of(case, run.sweep.cases, timed) for case in cases}
             launches.append(EarlierLaunch(flags=_texts(launch.flags), seconds=seconds))
     refuted = run.result is not None and run.result.verdict == "keep"
     winner = FlagSet() if refuted else run.candidate

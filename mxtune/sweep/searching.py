@@ -4,15 +4,23 @@ import contextlib
 
 from mxtune.runs.store import Store
 from mxtune.search.survey import space_notes
+from mxtune.sweep.earlier import read_earlier
 from mxtune.sweep.launching import HeldHosts
 
 
 def search_for_candidate(store: Store, hosts: HeldHosts) -> None:
     from mxtune.search.study import Search  # Optuna is slow to import, and a comparison does not need it
 
-    history = [launch.observation() for launch in store.run.searched]
-    with contextlib.closing(Search(store.run.problem(), store.run.path / "study.db", history)) as search:
-        while len(store.run.searched) < store.run.sweep.search.launches and (changes := search.propose()) is not None:
-            search.observe(hosts.launch("search", changes).observation())
-        notes = (*space_notes(store.run.problem()), *search.notes())
-        store.update(candidate=search.candidate(), search_findings=notes)
+    if store.run.manifest.earlier is None:  # stored, so that a resumed run goes on alike without those folders
+        store.update(earlier=read_earlier(store.run.sweep))
+    problem = store.run.problem()
+    history = [store.run.observation(launch) for launch in store.run.searched]
+    with contextlib.closing(Search(problem, store.run.path / "study.db", history)) as search:
+        while len(store.run.searched) < problem.launches:
+            changes = search.propose()
+            if changes is None:
+                break
+            launch = hosts.launch("search", changes)
+            search.observe(store.run.observation(launch))
+        notes = (*space_notes(problem), *search.notes())
+        store.update(candidate=search.candidate(), flag_shares=search.shares(), search_findings=notes)

@@ -94,7 +94,7 @@ _PACKS = (
     ),
     KnownPack(
         name="transport",
-        purpose="the gRPC settings of a Llama 405B recipe, which libtpu 0.0.44 sets itself on TPU7x",
+        purpose="uses the gRPC settings of a Llama 405B recipe, which libtpu 0.0.44 sets itself on TPU7x",
         flags=FlagSet(
             {
                 "megascale_grpc_use_chaotic_good": True,

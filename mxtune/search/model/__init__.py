@@ -1,5 +1,14 @@
-"""The model of the timings: a Gaussian process for each case.
+"""The model of the timings: a Gaussian process for each case, in which most flags do nothing.
 
-`kernels` has the ways in which a time may depend on a setting, and `prior` how large each is likely to be. `fit` learns
-those sizes from the launches, by the algebra in `solution`, and `surrogate` predicts.
+For case c, in a launch l of setting x:
+
+    log time = level[c] + rule[c](x) + sum over flags j of (own[c, j](x) + shared[j](x)) + launch[l] + noise[c, l]
+
+`rule` depends on the case's pieces and DMA reads. `own` and `shared` are what flag j does besides, to this case and to
+all cases alike. `launch` is what befalls a whole launch: noise, drift, a cold start, other hosts.
+
+Each term is normal, with a covariance from `kernels` times a variance. `prior` says how large the variances are likely
+to be, and `fit` finds the likeliest, which is quick and chooses most launches. `sparse` weighs the chance that each
+term is there at all, which is slower and decides the candidate. `posterior` predicts from either, by the algebra in
+`solution`. `surrogate` puts them together for the launches in `timings`.
 """

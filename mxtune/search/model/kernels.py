@@ -1,99 +1,203 @@
-"""The ways in which a case's log time may depend on a setting. Each way is a term, with a covariance.
+"""The ways in which a case's log time may depend on a setting. Each way is a term, with a correlation k(x, x').
 
-The sharding rule gives a case's pieces and DMA reads. On a CPU the runtime only merges reads, but its guide says that
-it splits them too, so *splits* counts the reads that there would be then.
+With d the distance between two settings, in doublings:
+
+    smooth:  k = matern(d / length)     rough:  k = exp(-(d / length)^2 / 2)     unordered:  k = 1 if equal, else 0
+
+A flag has three terms: a smooth one, a rough one, and its smooth k times the mean of the other acting flags' k, which
+is how flags interact. A case has the terms of `RULE_SIZES`, over its pieces and DMA reads. On a CPU the runtime only
+merges reads, but its guide says that it splits them too, so *splits* counts the reads that there would be then.
+
+The lengths and shapes were chosen on the jobs of benchmarks/search_jobs.py.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
-from mxtune.search.model.prior import RAW, RULE_SIZES
-from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Settings, Space
+from mxtune.search.leads import public_winner
+from mxtune.search.model.prior import DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
+from mxtune.search.model.timings import Indices
+from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Mask, Settings, Space
 
 SMOOTH, ROUGH = 3.0, 0.8  # how many doublings of a flag it takes for its effect to change
 LONG, SHORT = 4.0, 1.3  # the same, for counts of pieces, reads and splits
 BOWL = 0.55  # a smooth term is expected to curve upwards, by this much of its size over its length
 END_DECAY = 0.6  # how fast the cost of too many reads, or of too few, falls with each doubling away from that end
+PUBLIC_LEAD = 0.5  # a value that won in public is expected to save this much of its term's size
+KINSHIP = 0.95  # the correlation of what flags do in this run with what they did in a like one
 
-_BOWLS = [list(RULE_SIZES).index(name) for name in ("pieces", "reads", "splits")]
-_ENDS = list(RULE_SIZES).index("splits, at either end")
+_BOWLS = [RULE_TERMS.index(name) for name in ("pieces", "reads", "splits")]
+_ENDS = RULE_TERMS.index("splits, at either end")
 
 
 @dataclass(frozen=True)
 class Features:
     settings: Settings
+    runs: Indices  # as in `Timings`
     counts: Floats  # log2 of pieces, reads and splits: (3, case, setting)
     ends: Floats  # how near the splits are to their most, and to their fewest: (case, setting, 2)
-    bowls: Floats  # (row, term, setting)
+    bowls: Floats  # each term's prior mean, per unit of its size: (row, term, setting)
 
     def expected(self, variances: Floats) -> Floats:
         """Each case's log time before any launch, but for its level: (case, setting)."""
-        parts = (np.sqrt(variances[:, None, : self.bowls.shape[1]]) @ self.bowls)[:, 0]
-        return np.asarray(parts[:-1] + parts[-1])
+        sizes = np.sqrt(variances[..., None, : self.bowls.shape[1]])
+        parts = (sizes @ self.bowls)[..., 0, :]
+        return np.asarray(parts[..., :-1, :] + parts[..., -1:, :])
 
     def uneven_variance(self, variances: Floats) -> Floats:
         """The part of the prior variance that is not the same for every setting: (row, setting)."""
-        nearness = (self.ends**2).sum(axis=2)
-        return np.asarray(variances[:, _ENDS, None] * np.vstack([nearness, np.zeros(len(self.settings))]))
+        nearness = np.vstack([(self.ends**2).sum(axis=2), np.zeros(len(self.settings))])
+        return np.asarray(variances[..., _ENDS, None] * nearness)
+
+
+@dataclass(frozen=True)
+class Hypotheses:
+    """Several accounts of the timings, each complete enough to predict from."""
+
+    variances: Floats  # (hypothesis, row, term)
+    acting: Mask  # (hypothesis, flag)
+    readings: Indices  # (hypothesis, flag): see `Kernels`
+    noise: Floats  # each timing's variance: (hypothesis, row, launch)
+    delays: Floats  # how much each launch was held up, in log time: (hypothesis, launch)
+
+
+@dataclass(frozen=True)
+class Correlations:
+    """Between the values of the flag in a space's `column`, in one reading."""
+
+    column: int
+    smooth: Floats
+    rough: Floats
+    is_step: bool = False
 
 
 class Kernels:
-    """The terms for a space."""
+    """The terms for a space.
+
+    A flag may have several *readings*, each with its own correlations, and the first is the least committed. For a
+    flag that the baseline leaves unset, each other reading takes its unknown default for one of the listed values.
+    For a size, the other is a *step*: the baseline's value differs from the rest, which are all alike.
+    """
 
     def __init__(self, space: Space) -> None:
-        self._space = space
-        self._tables = [(_table(each, _matern, SMOOTH), _table(each, bell, ROUGH)) for each in space.dimensions]
-        self._bowls = [_bowl(each) for each in space.dimensions]
-        self._listed = [column for name, column in space.columns.items() if name not in RULED_FLAGS]
+        self.space = space
+        self.readings: list[list[int]] = []  # each flag's places in `tables`
+        self.tables: list[Correlations] = []
+        for column, dimension in enumerate(space.dimensions):
+            tables = _readings(column, dimension)
+            self.readings.append([len(self.tables) + place for place in range(len(tables))])
+            self.tables += tables
+        self.open_readings = np.array([places[0] for places in self.readings])
+        self.listed = np.array([name not in RULED_FLAGS for name in space.columns])
+        self.ruled_cases = np.flatnonzero([case.op is not None for case in space.problem.cases])
+        winner = public_winner(space.problem)
+        self._bowls = [_bowl(each) - PUBLIC_LEAD * each.matches(winner) for each in space.dimensions]
         counts = self._counts(space.pool[:100])
         self._fewest, self._most = counts.min(axis=2, keepdims=True), counts.max(axis=2, keepdims=True)
 
-    def features(self, settings: Settings) -> Features:
+    def features(self, settings: Settings, runs: Indices | None = None) -> Features:
         counts = self._counts(settings)
         bowls = np.zeros((counts.shape[1] + 1, RAW.start + 3 * len(self._bowls), len(settings)))
-        bowls[:-1, _BOWLS] = BOWL * ((counts - (self._fewest + self._most) / 2) / LONG).transpose(1, 0, 2) ** 2
+        off_centre = (counts - (self._fewest + self._most) / 2) / LONG
+        bowls[:-1, _BOWLS] = BOWL * off_centre.transpose(1, 0, 2) ** 2
         for column, bowl in enumerate(self._bowls):
             bowls[:, RAW.start + 3 * column] = bowl[settings[:, column]]
         from_ends = np.stack([self._most[2] - counts[2], counts[2] - self._fewest[2]], axis=-1)
-        return Features(settings, counts, np.exp(-END_DECAY * np.maximum(from_ends, 0)), bowls)
-
-    def raw(self, left: Features, right: Features) -> Floats:
-        """Three terms for each dimension, the same for every case: (term, left, right)."""
-        terms = np.ones((len(self._tables), 3, len(left.settings), len(right.settings)))
-        for column, tables in enumerate(self._tables):
-            for kind, table in enumerate(tables):
-                terms[column, kind] = table[:, right.settings[:, column]][left.settings[:, column]]
-        smooth = terms[:, 0]
-        terms[:, 2] = smooth * (smooth.sum(axis=0) - smooth) / max(len(smooth) - 1, 1)
-        if len(smooth) == 1:
-            terms[:, 2] = smooth
-        return terms.reshape(-1, *terms.shape[2:])
-
-    def rule(self, left: Features, right: Features, raw: Floats, cases: NDArray[np.intp]) -> Iterator[Floats]:
-        """The terms of `RULE_SIZES`, in order, each as (case, left, right)."""
-        apart = np.abs(left.counts[:, cases, :, None] - right.counts[:, cases, None, :])
-        pieces, reads, splits = (_matern(each / LONG) for each in apart)
-        yield pieces
-        yield bell(apart[0] / SHORT)
-        yield reads
-        yield bell(apart[1] / SHORT)
-        yield splits
-        yield left.ends[cases] @ right.ends[cases].transpose(0, 2, 1)
-        pieces = pieces * pieces
-        yield pieces * reads * reads
-        dma = self._space.columns.get(DMA_SIZE.name)
-        yield pieces if dma is None else pieces * raw[3 * dma]
-        yield pieces * raw[[3 * column for column in self._listed]].mean(axis=0) if self._listed else pieces
+        ends = np.exp(-END_DECAY * np.maximum(from_ends, 0))
+        return Features(settings, np.zeros(len(settings), dtype=np.intp) if runs is None else runs, counts, ends, bowls)
 
     def _counts(self, settings: Settings) -> Floats:
-        cases = self._space.problem.cases
-        pieces, reads = np.array([self._space.layouts(case, settings)[:, :2] for case in cases]).transpose(2, 0, 1)
-        splits = np.array([[case.bytes] for case in cases]) / np.maximum(self._space.sizes(DMA_SIZE.name, settings), 1)
+        cases = self.space.problem.cases
+        pieces, reads = np.array([self.space.layouts(case, settings)[:, :2] for case in cases]).transpose(2, 0, 1)
+        dma_sizes = np.maximum(self.space.sizes(DMA_SIZE.name, settings), 1)
+        splits = np.array([[case.bytes] for case in cases]) / dma_sizes
         return np.asarray(np.log2([pieces, reads, np.maximum(splits, 1)]))
+
+
+class Terms:
+    """Every term's correlation between two lists of settings, flattened to one axis of pairs.
+
+    Only the `readings` given are worked out.
+    """
+
+    def __init__(self, kernels: Kernels, left: Features, right: Features, readings: Indices) -> None:
+        self._kernels = kernels
+        self._shape = len(left.settings), len(right.settings)
+        self._readings = np.unique(readings)
+        tables = [kernels.tables[place] for place in self._readings]
+        self._columns = np.array([each.column for each in tables])
+        self._smooth = np.array([_between(each.smooth, each.column, left, right).ravel() for each in tables])
+        self._rough = np.array([_between(each.rough, each.column, left, right).ravel() for each in tables])
+        self._smooth_squared = self._smooth**2
+        self._rule = self._rule_terms(left, right)
+        steps = (left.runs[:, None] != right.runs) * ((left.runs[:, None] > 0) * 1 + (right.runs > 0))
+        self._kinship = (KINSHIP**steps).ravel()
+
+    def covariances(self, hypotheses: Hypotheses) -> Floats:
+        """Of the flags' effects: (hypothesis, row, left, right)."""
+        variances, listed = hypotheses.variances, self._kernels.listed[self._columns]
+        count, rows = variances.shape[:2]
+        used = (hypotheses.readings[:, self._columns] == self._readings) & hypotheses.acting[:, self._columns]
+        raw = variances[:, :, RAW].reshape(count, rows, -1, 3)[:, :, self._columns] * used[:, None, :, None]
+        smooth, rough, paired = raw.transpose(3, 0, 1, 2).reshape(3, count * rows, -1)
+        total = (smooth @ self._smooth + rough @ self._rough).reshape(count, rows, -1)
+
+        # Each flag's k times the others' is its k times everyone's, less its k squared.
+        everyone = used @ self._smooth
+        interactions = (paired @ self._smooth).reshape(total.shape) * everyone[:, None]
+        interactions -= (paired @ self._smooth_squared).reshape(total.shape)
+        total += interactions / np.maximum(used.sum(axis=1) - 1, 1)[:, None, None]
+
+        cases = self._kernels.ruled_cases
+        if len(cases):
+            sizes = variances[:, cases, RULE].transpose(1, 0, 2)
+            total[:, cases] += (sizes[:, :, :LISTED_TERM] @ self._rule[:, :LISTED_TERM]).transpose(1, 0, 2)
+        if len(cases) and listed.any():
+            movers = used * listed
+            mean = movers @ self._smooth / np.maximum(movers.sum(axis=1, keepdims=True), 1)
+            total[:, cases] += variances[:, cases, LISTED_TERM, None] * self._rule[:, LISTED_TERM] * mean[:, None]
+        total *= self._kinship
+        return np.asarray(total.reshape(count, rows, *self._shape))
+
+    def one_by_one(self) -> tuple[Floats, Floats]:
+        """Where every flag acts and has one reading: the rule's terms (row, term, pair) and the flags' (term, pair)."""
+        smooth, listed = self._smooth, self._kernels.listed
+        others = (smooth.sum(axis=0) - smooth) / max(len(smooth) - 1, 1)
+        raw = np.stack([smooth, self._rough, smooth * others], axis=1).reshape(3 * len(smooth), -1)
+        rule = np.zeros((len(self._kernels.space.problem.cases) + 1, len(RULE_TERMS), smooth.shape[1]))
+        rule[self._kernels.ruled_cases] = self._rule
+        rule[:, LISTED_TERM] *= smooth[listed].sum(axis=0) / max(listed.sum(), 1)
+        return rule * self._kinship, raw * self._kinship
+
+    def _rule_terms(self, left: Features, right: Features) -> Floats:
+        """In the order of `RULE_TERMS`: (case, term, pair). The last still lacks its listed flags."""
+        kernels, cases = self._kernels, self._kernels.ruled_cases
+        terms = np.empty((len(cases), len(RULE_TERMS), *self._shape))
+        dma = np.ones(self._shape)
+        if DMA_SIZE.name in kernels.space.columns:
+            column = kernels.space.columns[DMA_SIZE.name]
+            dma = _between(kernels.tables[kernels.open_readings[column]].smooth, column, left, right)
+        for place, case in enumerate(cases):  # one at a time, so that the arrays stay in the processor's cache
+            apart = np.abs(left.counts[:, case, :, None] - right.counts[:, case, None, :])
+            pieces, reads, splits = _matern(apart / LONG)
+            rough_pieces, rough_reads = bell(apart[:2] / SHORT)
+            ends = left.ends[case] @ right.ends[case].T
+            near = pieces * pieces
+            terms[place] = pieces, rough_pieces, reads, rough_reads, splits, ends, near * reads**2, near * dma, near
+        return terms.reshape(len(cases), len(RULE_TERMS), self._shape[0] * self._shape[1])
+
+
+def launch_covariances(terms: Terms, disturbances: Floats, hypotheses: Hypotheses) -> Floats:
+    """Between the launches, but for their noise: what the flags do, and what disturbs them."""
+    covariances = terms.covariances(hypotheses)
+    disturbed = hypotheses.variances[:, :, DISTURBANCES] @ disturbances.reshape(len(disturbances), -1)
+    return covariances + disturbed.reshape(covariances.shape)
+
+
+def _between(table: Floats, column: int, left: Features, right: Features) -> Floats:
+    return np.asarray(table[:, right.settings[:, column]][left.settings[:, column]])
 
 
 def bell(distance: Floats) -> Floats:
@@ -122,23 +226,34 @@ def _positions(dimension: Dimension) -> Floats:
 def _bowl(dimension: Dimension) -> Floats:
     """A flag's expected effect, per unit of its size: too little and too much both cost, but more premap never does."""
     bowl = np.zeros(len(dimension.values))
-    if dimension.ordered:
-        places = _positions(dimension)
+    if not dimension.ordered:
+        return bowl
+    places = _positions(dimension)
+    if dimension.name == PREMAP.name:
+        bowl[: len(places)] = places == places.min()
+    else:
         middle = (places.min() + places.max()) / 2
-        bowl[: len(places)] = (
-            places == places.min() if dimension.name == PREMAP.name else ((places - middle) / SMOOTH) ** 2
-        )
+        bowl[: len(places)] = ((places - middle) / SMOOTH) ** 2
     return BOWL * bowl
 
 
-def _table(dimension: Dimension, correlation: Callable[[Floats], Floats], length: float) -> Floats:
-    """The correlation between a flag's values."""
+def _readings(column: int, dimension: Dimension) -> list[Correlations]:
+    indices = np.arange(len(dimension.values))
     known = [index for index, value in enumerate(dimension.values) if value is not None]
-    table = np.eye(len(dimension.values))
+    smooth, rough = np.eye(len(indices)), np.eye(len(indices))
     if dimension.ordered:
         places = _positions(dimension)
-        table[np.ix_(known, known)] = correlation(np.abs(places[:, None] - places) / length)
-    if dimension.values[dimension.home] is None and len(known) > 1:
-        # Unset, the flag probably has one of the listed values, but which is not known.
-        table[dimension.home, known] = table[known, dimension.home] = table[np.ix_(known, known)].mean(axis=0)
-    return table
+        apart = np.abs(places[:, None] - places)
+        smooth[np.ix_(known, known)] = _matern(apart / SMOOTH)
+        rough[np.ix_(known, known)] = bell(apart / ROUGH)
+
+    if dimension.home not in known and len(known) > 1:
+        meanings = [np.where(indices == dimension.home, default, indices) for default in known]
+        tables = np.array([[table[np.ix_(meant, meant)] for table in (smooth, rough)] for meant in meanings])
+        return [Correlations(column, *pair) for pair in (tables.mean(axis=0), *tables)]
+    readings = [Correlations(column, smooth, rough)]
+    if dimension.ordered and len(known) > 1:
+        at_home = indices == dimension.home
+        step = 1.0 * (at_home[:, None] == at_home)
+        readings.append(Correlations(column, step, step, is_step=True))
+    return readings

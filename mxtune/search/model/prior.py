@@ -1,12 +1,17 @@
 """How large each term of the model is likely to be before any launch, and which sizes tend to move together.
 
+A size is a standard deviation of log time, so 0.05 is about 5%. For each term, with every z a standard normal draw:
+
+    log variance = log size^2 + OWN_SPREAD z[term] + sum over its groups g of spread[g] z[g]
+
 Terms of the sharding rule start large. Terms of the raw flags start small where the rule speaks, and the fit enlarges
-them if the timings need them. Sizes are standard deviations of log time.
+them if the timings need them. The noise's sizes are near those of the one public sweep on real v6e slices: 5.4%
+between launches, and a first launch 15% slow. The others were chosen on the jobs of benchmarks/search_jobs.py.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -16,7 +21,19 @@ from mxtune.flags.table import DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Floats, Space
 from mxtune.workload import Case
 
-Role = Literal["inert", "ruled", "dma", "unruled", "listed", "shared", "shared-dma", "shared-unruled", "premap"]
+Role = Literal[
+    "inert",
+    "ruled",
+    "dma",
+    "unruled",
+    "listed",
+    "packed",
+    "shared",
+    "shared-dma",
+    "shared-unruled",
+    "shared-listed",
+    "premap",
+]
 
 RULE_SIZES = {
     "pieces": 0.2,
@@ -34,23 +51,33 @@ RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a roug
     "ruled": (0.008, 0.005, 0.005),  # the rule says all that it does
     "dma": (0.04, 0.008, 0.008),  # the rule counts reads, but their size may matter too
     "unruled": (0.10, 0.025, 0.03),  # the rule does not describe the case
-    "listed": (0.08, 0.03, 0.02),  # the rule does not know the flag
+    "listed": (0.06, 0.02, 0.015),  # the rule does not know the flag
+    "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
     "shared": (0.008, 0.003, 0.003),  # an effect on all cases alike
     "shared-dma": (0.02, 0.003, 0.003),
     "shared-unruled": (0.03, 0.01, 0.005),
+    "shared-listed": (0.05, 0.015, 0.01),
     "premap": (0.1, 0.1, 0.005),
 }
 # What is not the flags' doing, for one case and for all cases at once.
 NUISANCE_SIZES = {"noise": (0.015, 0.045), "drift": (0.002, 0.02), "cold": (0.01, 0.1), "hosts": (0.03, 0.1)}
 
 # The columns of a table of variances. It has a row for each case, and a last row for what all cases share.
-RULE, RAW = slice(len(RULE_SIZES)), slice(len(RULE_SIZES), -len(NUISANCE_SIZES))
-NOISE, DISTURBANCES = -len(NUISANCE_SIZES), slice(1 - len(NUISANCE_SIZES), None)
-_LISTED_TERM = list(RULE_SIZES).index("pieces and listed flags")
-_DMA_TERMS = [term for term, name in enumerate(RULE_SIZES) if any(word in name for word in ("reads", "splits", "DMA"))]
+RULE_TERMS = list(RULE_SIZES)
+NOISE, DRIFT, COLD, HOSTS = range(-len(NUISANCE_SIZES), 0)
+RULE = slice(len(RULE_TERMS))
+RAW = slice(len(RULE_TERMS), NOISE)  # three for each flag
+DISTURBANCES = slice(DRIFT, None)
+PIECE_TERMS = [RULE_TERMS.index("pieces"), RULE_TERMS.index("pieces, in detail")]
+LISTED_TERM = RULE_TERMS.index("pieces and listed flags")  # the last of the rule's
+DMA_TERMS = [term for term in range(LISTED_TERM) if term not in PIECE_TERMS]
 
-# How far the fit may move a log variance: alone, with the same term of other cases, and with its whole family.
-OWN_SPREAD, TERM_SPREAD, FAMILY_SPREAD, CASE_SPREAD = 1.0, 1.3, 1.8, 0.7
+# How far the fit may move a log variance...
+OWN_SPREAD = 1.0  # alone
+TERM_SPREAD = 1.3  # with the same term of other cases
+FAMILY_SPREAD = 1.8  # with all terms of its role
+CASE_SPREAD = 0.7  # with the other terms of its case, or of its kind
+NOISE_SPREAD = 1.5  # with all that disturbs a launch, since some jobs are far steadier than a benchmark
 
 
 @dataclass(frozen=True)
@@ -59,20 +86,6 @@ class Prior:
     variances: Floats  # (row, term)
     groups: Floats  # (row x term, group): how far each log variance moves with each group
 
-    def without_effects(self) -> "Prior":
-        """The belief that no flag does anything."""
-        variances = self.variances.copy()
-        variances[:, :NOISE] = 0
-        return replace(self, variances=variances)
-
-    def without_flag(self, name: str, column: int) -> "Prior":
-        """The belief that one flag does nothing but change the pieces."""
-        variances = self.variances.copy()
-        variances[:, RAW.start + 3 * column : RAW.start + 3 * column + 3] = 0
-        if name == DMA_SIZE.name:
-            variances[:, _DMA_TERMS] = 0
-        return replace(self, variances=variances)
-
     def surprise(self, moves: Floats) -> float:
         """The log of how much less likely it is that log variances move so far than not at all."""
         own, groups = moves.ravel() / OWN_SPREAD, self.groups / OWN_SPREAD
@@ -80,23 +93,31 @@ class Prior:
         return float(own @ own - together @ np.linalg.solve(np.eye(len(together)) + groups.T @ groups, together)) / 2
 
 
+def flag_terms(column: int) -> slice:
+    """The three terms of the flag in a space's `column`."""
+    return slice(RAW.start + 3 * column, RAW.start + 3 * column + 3)
+
+
 def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     """`unruled` names the cases for which the sharding rule is not believed."""
     cases = space.problem.cases
-    roles = [[_role(name, case, case.name in unruled) for name in space.columns] for case in cases]
+    packed = {space.dimensions[column].name for columns in space.packs.values() for column in columns}
+    roles = [[_role(name, case, case.name in unruled, packed) for name in space.columns] for case in cases]
     roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
     rule = np.outer([case.op is not None for case in cases] + [False], list(RULE_SIZES.values()))
     if set(space.columns) <= set(RULED_FLAGS):
-        rule[:, _LISTED_TERM] = 0
+        rule[:, LISTED_TERM] = 0
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
     variances = np.hstack([rule, raw, nuisance]) ** 2
     return Prior(roles, variances, _groups(roles, variances.shape))
 
 
-def _role(name: str, case: Case, unruled: bool) -> Role:
+def _role(name: str, case: Case, unruled: bool, packed: Collection[str]) -> Role:
+    if name == PREMAP.name:
+        return "premap"
     if name not in LAYOUT_FLAGS:
-        return "premap" if name == PREMAP.name else "listed"
+        return "packed" if name in packed else "listed"
     if case.op is None or unruled:
         return "unruled"
     if name == DMA_SIZE.name:
@@ -107,7 +128,9 @@ def _role(name: str, case: Case, unruled: bool) -> Role:
 def _shared_role(name: str, unruled: bool) -> Role:
     if name == PREMAP.name:
         return "premap"
-    if unruled or name not in LAYOUT_FLAGS:
+    if name not in LAYOUT_FLAGS:
+        return "shared-listed"
+    if unruled:
         return "shared-unruled"
     return "shared-dma" if name == DMA_SIZE.name else "shared"
 
@@ -124,13 +147,16 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
             join(row, term, TERM_SPREAD / 2, "rule", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")
             join(row, term, CASE_SPREAD, "case", row)
-        join(row, _LISTED_TERM, FAMILY_SPREAD, "family", "listed")  # a flag that does much also moves the best pieces
+        join(row, LISTED_TERM, FAMILY_SPREAD, "family", "listed")  # a flag that does much also moves the best pieces
         for column, role in enumerate(of_row):
             for kind in range(3):
-                term = RAW.start + 3 * column + kind
+                term = flag_terms(column).start + kind
                 join(row, term, TERM_SPREAD, "flag", column, shared)
                 join(row, term, FAMILY_SPREAD, "family", "broken" if role in ("inert", "ruled") else role)
                 join(row, term, CASE_SPREAD, "kind", kind)
         if not shared:
             join(row, NOISE, TERM_SPREAD, "noise")
+        if shared or len(roles) == 2:
+            join(row, NOISE, NOISE_SPREAD, "steadiness")
+            join(row, DRIFT, NOISE_SPREAD, "steadiness")
     return np.array([each.ravel() for each in spreads.values()]).T

@@ -1,7 +1,12 @@
 """The algebra of cases that share a launch.
 
-A launch's log times are ``case(setting) + shared(setting, launch) + noise``. Given the shared part the cases are
-independent, so the exact posterior needs one small matrix for each case, never one over all of them.
+Case c's log times are y[c] = own[c] + shared, where own[c] has covariance K[c] and shared has covariance S. Given the
+shared part the cases are independent, so the exact posterior needs one small matrix for each case:
+
+    coupling   = (S^-1 + sum of K[c]^-1)^-1                       the shared part's posterior covariance
+    weights[c] = K[c]^-1 (y[c] - coupling sum of K[d]^-1 y[d])    the whole inverse covariance, times the data
+
+A *row* is a case, or, last, the shared part. Arrays may have a leading axis, for several hypotheses at once.
 """
 
 from dataclasses import dataclass
@@ -10,48 +15,65 @@ import numpy as np
 
 from mxtune.search.space import Floats
 
-LEAST_NOISE = 0.002
-CONSTANT = 1.0  # the variance of a case's level
-TAILS = 2.0  # degrees of freedom of the noise on its slow side
+LEAST_NOISE = 0.001  # no timing is trusted more closely, which also keeps the matrices invertible
+TAILS = 2.0  # degrees of freedom of the noise on its slow side: so few that one slow launch misleads little
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The inverse covariance of all launches and cases, in factors, and its product with the data."""
-
     inverses: Floats  # (case, launch, launch)
-    coupling: Floats  # the shared part's posterior covariance
+    coupling: Floats  # (launch, launch)
     weights: Floats  # (row, launch)
 
     @classmethod
     def of(cls, covariances: Floats, logs: Floats) -> "Solution":
-        inverses, shared = np.asarray(np.linalg.inv(covariances[:-1]), dtype=float), covariances[-1]
-        coupling = np.linalg.solve(np.eye(len(shared)) + shared @ inverses.sum(axis=0), shared)
-        offsets = coupling @ np.einsum("cij,cj->i", inverses, logs)
-        weights = np.einsum("cij,cj->ci", inverses, logs - offsets)
-        return cls(inverses, np.asarray(coupling, dtype=float), np.vstack([weights, weights.sum(axis=0)]))
+        """`covariances` is (row, launch, launch), and `logs` is (case, launch)."""
+        inverses = np.asarray(np.linalg.inv(covariances[..., :-1, :, :]), dtype=float)
+        shared = covariances[..., -1, :, :]
+        coupling = np.linalg.solve(np.eye(logs.shape[-1]) + shared @ inverses.sum(axis=-3), shared)
+        offsets = coupling @ (inverses @ logs[..., None]).sum(axis=-3)
+        weights = (inverses @ (logs[..., None] - offsets[..., None, :, :]))[..., 0]
+        weights = np.concatenate([weights, weights.sum(axis=-2, keepdims=True)], axis=-2)
+        return cls(inverses, np.asarray(coupling, dtype=float), weights)
 
-    def log_likelihood(self, covariances: Floats, logs: Floats) -> float:
-        """Of the arguments to `of`, but for a constant."""
-        coupled = np.eye(len(self.coupling)) + covariances[-1] @ self.inverses.sum(axis=0)
-        volume = np.linalg.slogdet(covariances[:-1])[1].sum() + np.linalg.slogdet(coupled)[1]
-        return float(-(volume + (logs * self.weights[:-1]).sum()) / 2)
+    def log_likelihood(self, covariances: Floats, logs: Floats) -> Floats:
+        """Of the arguments to `of`, but for a constant: -(log det covariance + y . weights) / 2."""
+        coupled = np.eye(logs.shape[-1]) + covariances[..., -1, :, :] @ self.inverses.sum(axis=-3)
+        roots = np.einsum("...ii->...i", np.linalg.cholesky(covariances[..., :-1, :, :]))
+        volume = 2 * np.log(roots).sum(axis=(-2, -1)) + np.linalg.slogdet(coupled)[1]
+        return np.asarray(-(volume + (logs * self.weights[..., :-1, :]).sum(axis=(-2, -1))) / 2)
 
     def precisions(self) -> Floats:
-        """Each row's own block of the inverse."""
+        """Each row's own block of the whole inverse."""
         blocks = np.concatenate([self.inverses, self.inverses.sum(axis=0)[None]])
         return np.asarray(blocks - blocks @ self.coupling @ blocks)
 
 
-def with_noise(covariances: Floats, noise: Floats) -> Floats:
-    """Add the noise, and for each case an unknown constant."""
-    total = covariances + (noise + LEAST_NOISE**2)[:, :, None] * np.eye(noise.shape[1])
-    total[:-1] += CONSTANT
-    return total
+def log_likelihoods(covariances: Floats, logs: Floats) -> Floats:
+    """`Solution.log_likelihood` for each hypothesis. One case needs no inverse, and is several times quicker."""
+    hypotheses, cases, launches = logs.shape
+    if cases > 1:
+        return Solution.of(covariances, logs).log_likelihood(covariances, logs)
+    # With y as a last row, the factor L of the covariance gains the last row L^-1 y.
+    bordered = np.empty((hypotheses, launches + 1, launches + 1))
+    bordered[:, :-1, :-1] = covariances.sum(axis=1)
+    bordered[:, -1, :-1] = bordered[:, :-1, -1] = logs[:, 0]
+    bordered[:, -1, -1] = np.finfo(float).max
+    factors = np.linalg.cholesky(bordered)
+    roots = np.einsum("hii->hi", factors)[:, :-1]
+    return np.asarray(-np.log(roots).sum(axis=1) - (factors[:, -1, :-1] ** 2).sum(axis=1) / 2)
+
+
+def add_noise(covariances: Floats, noise: Floats, levels: Floats) -> Floats:
+    """Add, in place, the variances `noise` (row, launch), and to each case the covariance of its level."""
+    diagonals = np.einsum("...ii->...i", covariances)
+    diagonals += noise + LEAST_NOISE**2
+    covariances[..., :-1, :, :] += levels
+    return covariances
 
 
 def next_tails(weights: Floats, precisions: Floats, noise: Floats, tails: Floats) -> Floats:
-    """Each timing's noise over the usual: a step of expectation-maximisation for Student's t, on the slow side."""
+    """Each timing's variance over the usual: a step of expectation-maximisation for Student's t, on the slow side."""
     variances = noise * tails
     squares = (variances * weights) ** 2 + variances * (1 - variances * precisions)
     return np.where(weights > 0, np.maximum((TAILS + squares / noise) / (TAILS + 1), 1), 1.0)

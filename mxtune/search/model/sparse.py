@@ -1,0 +1,258 @@
+"""Which terms are there at all: a spike-and-slab prior, and hypotheses drawn from its posterior.
+
+A *cause* is anything that may move a time: a flag, the pieces, drift, a mishap in one launch. Each is either absent
+or has a size, and a term's variance follows from the causes that it belongs to:
+
+    variance = usual variance x product over its causes of (present x exp(scale))
+    scale ~ Normal(0, spread^2)       present ~ Bernoulli(chance)
+
+The n flags of which the sharding rule says nothing share one unknown chance, Beta(1, 1 + IDLE_WEIGHT x n). So only
+a few are expected to act, and the more prove idle, the more proof the next one needs. Metropolis chains draw from the
+posterior. The effects themselves are integrated out exactly.
+"""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+from scipy.special import betaln, logit, softmax
+
+from mxtune.flags.table import DMA_SIZE
+from mxtune.search.model import prior
+from mxtune.search.model.fit import Fit
+from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covariances
+from mxtune.search.model.solution import add_noise, log_likelihoods
+from mxtune.search.model.timings import Indices, Timings
+from mxtune.search.space import Floats, Mask, generator
+
+IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
+RULE_CHANCE = 0.8  # that pieces move a time, and that DMA reads do: both did on real TPU7x slices, and neither on v6e
+SPREAD = 1.4  # of a log variance: a size is seldom 4 times more, or less, than usual
+USUAL_NOISE = 0.025  # between launches. It is 5.4% on real v6e slices, and a steady job's step may show 0.3%...
+NOISE_SPREAD = 2.6  # ...so the prior spans both
+STEP_SIZE = 0.05  # of a step in all cases at once, which the fit may have taken for a mishap
+MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
+COLD_CHANCE = 0.5  # the same, for the first launch on a set of hosts
+MISHAP_DELAY = 0.15  # the usual delay, as of the first launch on real v6e slices. Its deviation is half of it
+
+STEPS, STEPS_PER_FLAG = 400, 15  # of each chain
+FEWEST_STEPS = 40  # where there are so many timings that the fit leaves little open
+WORK = 3e8  # the most arithmetic, in steps x chains x cases x launches^3: under a second
+KEPT = 64  # hypotheses
+STRIDE = 0.6  # of a change of scale, as a share of its spread
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`terms` masks the table of variances. A cause with a `chance` of 1 is always there, and only its size is open."""
+
+    terms: Mask
+    chance: float = 0.5
+    spread: float = SPREAD
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Where each chain stands. The causes are the flags, then those of `_other_causes`, then the launches' mishaps."""
+
+    present: Mask  # (chain, cause)
+    scales: Floats  # (chain, cause)
+    readings: Indices  # (chain, flag)
+
+    def take(self, places: Indices) -> "Chains":
+        return Chains(*(getattr(self, each.name)[places] for each in fields(self)))
+
+    def joined(self, other: "Chains") -> "Chains":
+        return Chains(*(np.vstack([getattr(self, each.name), getattr(other, each.name)]) for each in fields(self)))
+
+
+class SparseModel:
+    """The sizes start from `fit`, the likeliest account of the same `timings` in which every flag acts."""
+
+    def __init__(self, kernels: Kernels, timings: Timings, fit: Fit) -> None:
+        self._timings = timings
+        self._is_step = np.array([table.is_step for table in kernels.tables])
+        self._rng = generator(kernels.space.problem.seed, "hypotheses", len(timings))
+        self._seen = kernels.features(timings.settings, timings.runs)
+        self._disturbances, self._levels = timings.disturbances(), timings.level_covariance()
+        self._terms = Terms(kernels, self._seen, self._seen, np.arange(len(kernels.tables)))
+        self._usual, self._tails = _usual_variances(kernels, fit)
+
+        # Unset, a switch is true or false. Any other flag's default may be none of its listed values.
+        dimensions = kernels.space.dimensions
+        pairs = zip(dimensions, kernels.readings, strict=True)
+        readings = [places[-2:] if each.is_switch else places for each, places in pairs]
+        self._first_readings = np.array([places[0] for places in readings])
+        self._reading_counts = np.array([len(places) for places in readings])
+        self._moves = ["flip", "resize", "flip", "swap", "flip", "noise", "resize"]
+        if self._reading_counts.max() > 1:
+            self._moves.append("reread")
+
+        self._flags = len(dimensions)
+        self._unruled = np.flatnonzero(_unruled(kernels))
+        causes = [_flag_cause(kernels, self._usual, column) for column in range(self._flags)]
+        causes += _other_causes(kernels, self._usual)
+        self._members = np.array([cause.terms.ravel() for cause in causes], dtype=float)
+        mishaps = np.where(timings.cold, COLD_CHANCE, MISHAP_CHANCE)
+        self._chances = np.append([cause.chance for cause in causes], mishaps)
+        self._spreads = np.append([cause.spread for cause in causes], np.full(len(timings), SPREAD))
+        self._odds = logit(np.where(self._chances < 1, self._chances, 0.5))
+        # A mishap is seldom worth trying, so it is tried only as often as its prior suggests.
+        tries = np.minimum(self._chances / 0.25, 1) * (self._chances < 1)
+        self._tries = tries / tries.sum()
+
+    def draw(self) -> Hypotheses:
+        """The chains are annealed for half of their steps, in which poor ones give way to copies of good ones."""
+        launches, cases = self._timings.logs.shape
+        count = 24 if cases == 1 else max(2, min(8, 20 // cases))
+        affordable = WORK / (count * cases * launches**3)
+        steps = round(min(STEPS + STEPS_PER_FLAG * self._flags, max(affordable, FEWEST_STEPS)))
+        chains = self._start(count)
+        likelihoods = self._likelihoods(chains)
+        heats = np.minimum(np.geomspace(0.4, 2.5, steps), 1)
+        keep_at = np.linspace(0.6 * steps, steps - 1, KEPT // count).astype(int)
+        kept = chains.take(np.arange(0))
+        heat = heats[0]
+        for step in range(steps):
+            if step % 20 == 0 and heats[step] > heat:
+                survivors = self._resampled((heats[step] - heat) * likelihoods)
+                chains, likelihoods, heat = chains.take(survivors), likelihoods[survivors], heats[step]
+            proposed = self._proposal(chains, step)
+            proposed_likelihoods = self._likelihoods(proposed)
+            ratio = heat * (proposed_likelihoods - likelihoods) + self._log_prior(proposed) - self._log_prior(chains)
+            accepted = np.log(self._rng.random(count)) < ratio
+            chains = chains.joined(proposed).take(np.arange(count) + count * accepted)
+            likelihoods = np.where(accepted, proposed_likelihoods, likelihoods)
+            if step in keep_at:
+                kept = kept.joined(chains)
+        return self._hypotheses(kept)
+
+    def _start(self, count: int) -> Chains:
+        present = self._rng.random((count, len(self._chances))) < self._chances
+        present |= self._chances == RULE_CHANCE
+        present[:, : self._flags + 1] = True  # every flag, and the first other cause, which they all need
+        readings = self._first_readings + self._rng.integers(self._reading_counts, size=(count, self._flags))
+        return Chains(present, np.zeros(present.shape), readings)
+
+    def _resampled(self, log_weights: Floats) -> Indices:
+        """Systematic resampling, which leaves equal weights alone."""
+        count = len(log_weights)
+        places = np.searchsorted(softmax(log_weights).cumsum(), (np.arange(count) + self._rng.random()) / count)
+        return np.asarray(np.minimum(places, count - 1))
+
+    def _proposal(self, chains: Chains, step: int) -> Chains:
+        """One change in each chain. Each leaves the prior of scales and readings as it is, so the ratio omits it."""
+        rng, each = self._rng, np.arange(len(chains.present))
+        new = chains.take(each)
+        move = self._moves[step % len(self._moves)]
+        if move == "reread":  # two flags at once, since a launch shows only the sum of their defaults' effects
+            for _ in range(2):
+                self._reread(new, self._acting_flags(new))
+        elif move in ("resize", "noise"):  # every other cause is judged against the noise, so it has its own turn
+            cause = (rng.random(new.present.shape) * new.present).argmax(axis=1)
+            if move == "noise":
+                cause[:] = len(self._members) - 1
+            kick = STRIDE * self._spreads[cause] * rng.normal(size=len(each))
+            new.scales[each, cause] = (1 - STRIDE**2) ** 0.5 * new.scales[each, cause] + kick
+        elif move == "swap":  # hand one flag's part to another
+            giver = self._acting_flags(new)
+            taker = rng.integers(self._flags, size=len(each))
+            for states in (new.present, new.scales):
+                states[each, giver], states[each, taker] = states[each, taker], states[each, giver]
+            self._reread(new, taker)
+        else:  # add a cause, or take one away
+            cause = np.minimum(np.searchsorted(self._tries.cumsum(), rng.random(len(each))), len(self._tries) - 1)
+            new.present[each, cause] ^= True
+            new.scales[each, cause] = self._spreads[cause] * rng.normal(size=len(each))
+            self._reread(new, cause)
+        return new
+
+    def _acting_flags(self, chains: Chains) -> Indices:
+        """For each chain, a random one of its flags that act."""
+        acting = chains.present[:, : self._flags]
+        return np.asarray((self._rng.random(acting.shape) + acting).argmax(axis=1))
+
+    def _reread(self, chains: Chains, causes: Indices) -> None:
+        """Draw a fresh reading for each chain's cause, if that is a flag."""
+        each = np.flatnonzero(causes < self._flags)
+        flags = causes[each]
+        chains.readings[each, flags] = self._first_readings[flags] + self._rng.integers(self._reading_counts[flags])
+
+    def _log_prior(self, chains: Chains) -> Floats:
+        acting = chains.present[:, self._unruled].sum(axis=1)
+        idle = len(self._unruled) - acting
+        pooled = betaln(1 + acting, 1 + IDLE_WEIGHT * len(self._unruled) + idle)
+        return np.asarray(pooled + chains.present @ self._odds)
+
+    def _hypotheses(self, chains: Chains) -> Hypotheses:
+        causes, count = len(self._members), len(chains.present)
+        whole = ~chains.present[:, :causes] @ self._members == 0
+        factors = whole * np.exp(chains.scales[:, :causes] @ self._members)
+        factors = factors.reshape(count, *self._usual.shape)
+        variances = self._usual * factors
+        # A step has no curve, so its whole size goes to the rough term, which is not expected to have one.
+        smooth, rough = (variances[:, :, prior.RAW][:, :, kind::3] for kind in (0, 1))
+        is_step = self._is_step[chains.readings]
+        rough += smooth * is_step[:, None]
+        smooth *= ~is_step[:, None]
+        rough[:, -1] += is_step * STEP_SIZE**2 * factors[:, -1, prior.RAW][:, 1::3]
+        delays = MISHAP_DELAY * chains.present[:, causes:] * np.exp(chains.scales[:, causes:] / 2)
+        noise = variances[:, :, prior.NOISE, None] * self._tails
+        noise[:, -1] += (delays / 2) ** 2
+        return Hypotheses(variances, chains.present[:, : self._flags], chains.readings, noise, delays)
+
+    def _likelihoods(self, chains: Chains) -> Floats:
+        hypotheses = self._hypotheses(chains)
+        covariances = launch_covariances(self._terms, self._disturbances, hypotheses)
+        logs = self._timings.logs.T - hypotheses.delays[:, None] - self._seen.expected(hypotheses.variances)
+        return log_likelihoods(add_noise(covariances, hypotheses.noise, self._levels), logs)
+
+
+def _usual_variances(kernels: Kernels, fit: Fit) -> tuple[Floats, Floats]:
+    """The fit's variances and tails, but for those that it cannot know while it takes every flag to act."""
+    usual, tails = fit.variances.copy(), fit.tails.copy()
+    unruled = prior.RAW.start + np.flatnonzero(np.repeat(_unruled(kernels), 3))
+    usual[:, unruled] = fit.prior.variances[:, unruled] / 2
+    usual[-1, prior.NOISE], tails[-1] = USUAL_NOISE**2, 1
+    usual[-1, prior.DRIFT] = (USUAL_NOISE / 2) ** 2
+    usual[-1, prior.COLD] = 0  # here it is a mishap
+    if len(usual) == 2:  # one case has no noise but the launch's
+        usual[0, prior.NOISE : prior.COLD + 1] = 0
+    return usual, tails
+
+
+def _unruled(kernels: Kernels) -> Mask:
+    """The flags of which the sharding rule says nothing in this job."""
+    return np.asarray(kernels.listed | (len(kernels.ruled_cases) == 0))
+
+
+def _flag_cause(kernels: Kernels, usual: Floats, column: int) -> Cause:
+    terms = np.zeros(usual.shape, dtype=bool)
+    terms[:, prior.flag_terms(column)] = True
+    if kernels.space.dimensions[column].name == DMA_SIZE.name and len(kernels.ruled_cases):
+        terms[:, prior.DMA_TERMS] = True
+        return Cause(terms, RULE_CHANCE)
+    return Cause(terms)
+
+
+def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
+    def terms(rows: slice | int, columns: slice | int | list[int] | Indices) -> Mask:
+        mask = np.zeros(usual.shape, dtype=bool)
+        mask[rows, columns] = True
+        return mask & (usual > 0)
+
+    every, cases, shared = slice(None), slice(-1), -1
+    raw = np.arange(usual.shape[1])[prior.RAW]
+    unruled = raw[np.repeat(_unruled(kernels), 3)]
+    causes = [
+        Cause(terms(every, slice(prior.NOISE))),  # any flag matters
+        Cause(terms(cases, prior.PIECE_TERMS), RULE_CHANCE),
+        Cause(terms(cases, prior.LISTED_TERM)),
+        Cause(terms(every, raw[2::3])),  # flags interact
+        Cause(terms(every, prior.COLD)),
+        Cause(terms(shared, prior.DRIFT)),
+        Cause(terms(every, unruled), chance=1, spread=NOISE_SPREAD),
+        Cause(terms(shared, unruled), chance=1),
+        Cause(terms(cases, prior.NOISE), chance=1),
+        Cause(terms(shared, [prior.NOISE, prior.DRIFT]), chance=1, spread=NOISE_SPREAD),  # last, for `_proposal`
+    ]
+    return [cause for cause in causes if cause.terms.any()]
