@@ -127,7 +127,7 @@ def flag_effects(run: Run, cases: Sequence[CaseResult]) -> tuple[dict[str, list[
     """Plots by flag, and the number of light cases that were left out to keep the page small."""
     if not run.searched:
         return {}, 0
-    found = effects(run.problem(), [run.observation(launch) for launch in run.searched])
+    found = effects(run.problem(), [run.observation(launch) for launch in run.searched], run.manifest.candidate)
     if all(effect.flag != PREMAP.name for effect in found):
         found = [*_premap_effects(run), *found]
     weight = {case.name: case.calls * case.baseline.seconds if case.baseline else 0 for case in cases}

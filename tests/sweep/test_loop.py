@@ -165,3 +165,10 @@ def test_tpus_under_the_local_launcher_are_refused_with_the_alternatives(cli, tm
     (tmp_path / "s.toml").write_text(SIMULATED)
     done = cli("sweep", tmp_path / "s.toml", "--engine", "jax", "--out", tmp_path / "run")
     assert (done.returncode, 'platform = "cpu"' in done.stderr, (tmp_path / "run").exists()) == (2, True, False)
+
+
+def test_flags_that_only_end_the_job_early_do_not_hide_a_real_gain_from_the_search(cli, tmp_path):
+    steps = "for _ in range(1 if shard == 4 << 20 else 20): print('took', 0.1 if shard == 4 << 20 else seconds)"
+    result = cli("sweep", command_sweep(tmp_path, steps, launches=5), "--out", tmp_path / "run", "--json").json
+    assert (result["verdict"], result["recommended"]) == ("faster", {SHARD: FAST_SHARD})
+    assert "short-launch" in [finding["rule"] for finding in result["findings"]]
