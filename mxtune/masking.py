@@ -31,7 +31,8 @@ _PLAIN = re.compile(r"(?i:true|false|none|null)|[\d.e+-]{1,12}|(?:/|\./|~/|gs://
 _REFERENCE = re.compile(r"\$[\w({]|`|\{launch\}$|\[masked\]$")  # stands for a value, and is not one
 
 _VALUE = r"""(?:\\?"(?P<double>[^"\n]*?)\\?"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'\\;&|]+))"""
-_NAMED = re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)(?:=|\\?["']:\s*|(?P<space>(?:[ \t]|\\\n)+)(?!-)){_VALUE})""")
+_JOINT = r"""(?:=| = |\\?["']:\s*|(?P<colon>: +)|(?P<space>(?:[ \t]|\\\n)+)(?!-))"""
+_NAMED = re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+){_JOINT}{_VALUE})""")
 _ADDRESS = re.compile(r"""https?://[^\s"'\\;|]+""")
 _WEBHOOK_ADDRESS = re.compile(r"://hooks?\.|webhook|/hooks/|chat\.googleapis\.com|hc-ping\.com|telegram\.org/bot")
 _BY_SHAPE = (
@@ -95,6 +96,8 @@ def _spans(text: str) -> list[tuple[int, int]]:
         if match["space"] and not match["name"].startswith("-"):
             continue  # two words of a sentence
         form = next(form for form in ("double", "single", "bare") if match[form] is not None)
+        if match["colon"] and not _RANDOM.fullmatch(match[form]):
+            continue  # as in "token: expired"
         if _is_secret_option(match["name"], match[form]):
             spans.append(match.span(form))
     return spans

@@ -29,7 +29,7 @@ class Timing:
     """One case in one launch.
 
     A benchmark's sample is seconds per call on the slowest host: a group's time over its `in_flight`. A job's samples
-    are all its steps after the `warmup` that was skipped. `settled` is false if the times were still falling at the end.
+    are all its steps after the `warmup` that was skipped. `settled` is false if the times still moved at the end.
     """
 
     samples: tuple[float, ...]

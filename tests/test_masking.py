@@ -87,3 +87,12 @@ def test_variables(name, value, secret):
 @given(st.lists(st.lists(st.sampled_from(["token", "--", "=", " ", "'", "a", "https://", ":", "@"])).map("".join)))
 def test_a_stored_command_still_equals_the_one_typed(words):
     assert mask_words(mask_words(words)) == mask_words(words)
+
+
+@pytest.mark.parametrize("form", ["--gin.login.token = '{}'", "hf_access_token: {}"])
+def test_spaces_around_the_sign_hide_no_secret(form):
+    assert mask_text(form.format("Zq9x16abcdefghijkl")) == form.format("[masked]")
+
+
+def test_a_message_about_a_token_is_no_secret():
+    assert mask_text("bad token: expired") == "bad token: expired"

@@ -24,7 +24,7 @@ _WHOSE = {
     "input": "The fault is likely the input pipeline's.",
     "unknown": "The logs do not show whose fault it is.",
 }
-_ABORT = re.compile(r"SIGABRT|Aborted")
+_ABORT = re.compile(r"SIGABRT|Aborted|EXIT_CODE=")
 _OF_A_HANG = re.compile(r"MXLA error|Timebomb|\bhang\b")
 
 
@@ -107,18 +107,24 @@ def _digests(reports: Sequence[_Report]) -> Iterator[Incident]:
 
 
 def _slice_failures(reports: Sequence[_Report]) -> Iterator[Incident]:
-    """The session's master logs these of the worker that it names. Where it names none, its own log is the lead."""
+    """The session's master logs these of the worker that it names. Where it names none, its own log is the lead.
+
+    Several hosts that log the same show no culprit, unless they are those whose session could not start.
+    """
     groups: dict[str, list[_Report]] = defaultdict(list)
     for report in _of_kind(reports, "slice"):
         groups[report.trouble.cause].append(report)
     for kind, group in groups.items():
         named = tuple(dict.fromkeys(culprit for report in group for culprit in report.trouble.culprits))
+        reporters = _hosts_of(group)
+        if not named and (len(reporters) == 1 or kind == "START_SESSION"):
+            named = reporters
         yield Incident(
             rule="slice-failure",
             cause=causes.SLICE_FAILURES.get(kind, causes.OTHER_SLICE_FAILURE),
             trouble=group[0].trouble,
             reporter=group[0].host,
-            culprits=named or _hosts_of(group),
+            culprits=named,
         )
 
 

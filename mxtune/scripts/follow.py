@@ -107,11 +107,11 @@ def _wrong_variables(reading: Reading, job: Invocation) -> None:
             listed = flags[0].chars.partition("=")[0] + (f" and {len(flags) - 1} more" if flags[1:] else "")
             message = f"JAX exits on libtpu's flags in {XLA_FLAGS}, here {listed}; move them to {VARIABLE}"
             reading.report("wrong-variable", "problem", flags[0].at(), message)
-        elif name not in reading.names_read and job.flags is None:
+        elif name not in reading.names_read:
             if resembles_the_variable(name):
                 message = f"libtpu does not read {name}; name the variable {VARIABLE}"
                 reading.report("wrong-variable", "problem", flags[0].at(), message)
-            elif value.chars.lstrip().startswith("--") and not name.endswith(VARIABLE):
+            elif job.flags is None and value.chars.lstrip().startswith("--") and not name.endswith(VARIABLE):
                 message = f"libtpu does not read {name}; unless the job passes it on, name the variable {VARIABLE}"
                 reading.report("wrong-variable", "note", flags[0].at(), message)
 

@@ -26,7 +26,6 @@ STEADY = {
     "one early stall": lambda step: 30 if step == 7 else 1,
     "a slow stretch": lambda step: 2 if 20 <= step < 28 else 1,
     "alternating": lambda step: 2 - step % 2,
-    "rising": lambda step: 1 + step / 100,
 }
 
 

@@ -79,3 +79,8 @@ def test_a_file_with_no_flags_says_nothing_of_its_program(tmp_path, name, text):
 def test_only_flags_that_change_numerics_get_the_note(name):
     notes = numerics_notes([*FLAGS, HOST_REDUCTION, "xla_tpu_enable_ag_backward_pipelining", name], "candidate")
     assert [(note.rule, note.evidence["flag"]) for note in notes] == [("changes-numerics", name)]
+
+
+def test_a_misspelt_variable_is_found_beside_the_right_one(tmp_path):
+    text = "export TPU_INIT_ARGS=--megascale_chunk_size=1 LIBTPU_INIT_ARGS=--megascale_port=1\npython3 a.py\n"
+    assert "wrong-variable" in rules(diagnose(tmp_path, "run.sh", text))

@@ -16,7 +16,8 @@ from mxtune.results import FailureKind, Measurement, Timing
 from mxtune.units import format_duration
 
 NAN_LOSS = (
-    r"""(?i)(?<!best.)(?<!min.)loss["']?(?: ?[:=]| is| was)? *(?:array\(|tensor\(|["'])?-?(?:nan|inf(?:inity)?)\b"""
+    r"""(?i)(?<!best.)(?<!min.)(?:loss|grad(?:ient)?[_ ]norm)"""
+    r"""["']?(?: ?[:=]| is| was)? *(?:array\(|tensor\(|["'])?-?(?:nan|inf(?:inity)?)\b"""
     r"|\b(?:nan|inf|non-finite) loss\b"
 )
 
@@ -137,7 +138,7 @@ class Printed:
 
 
 def _has_nan_loss(output: str) -> bool:
-    lines = (line for line in output.lower().split("\n") if "loss" in line)  # far quicker than the pattern
+    lines = (line for line in output.lower().split("\n") if "loss" in line or "norm" in line)  # far quicker
     return any(map(re.compile(NAN_LOSS).search, lines))
 
 

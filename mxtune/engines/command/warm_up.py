@@ -13,21 +13,24 @@ from mxtune.results import Timing
 _SMALLEST_FALL = 0.01  # the smallest gain that a verdict claims
 _FEW_STEPS = 12  # fewer do not show their own noise...
 _SMALLEST_FALL_OF_FEW = 0.05  # ...so they are given that of real slices
+_SMALLEST_RISE = 0.05  # real slices drift by about this much for no reason in the flags
 _BEND_PER_DEVIATION = 0.6745 * math.sqrt(6)  # the median size of a second difference of normal noise
 _MEDIANS_ERROR = math.sqrt(math.pi / 2)  # a median's standard error over a mean's
 
 
 def timing_of_steps(steps: Sequence[float], first_call: float | None = None, skipped: int = 0) -> Timing:
-    """A job's step times, to be judged by their mean once warm. It is not `settled` if they fall to the end."""
+    """A job's step times, to be judged by their mean once warm. It is not `settled` if they still move at the end."""
     logs = [math.log(step) for step in steps]
     enough = len(steps) >= 3
+    warm_from = _end_of_warm_up(logs) if enough else 0
+    moving = enough and (_is_still_falling(logs) or _has_risen(logs[warm_from:]))
     return Timing(
         samples=tuple(steps),
         first_call=first_call,
         warmup=skipped,
-        settled=not (enough and _is_still_falling(logs)),
+        settled=not moving,
         judged_by="mean",
-        warm_from=_end_of_warm_up(logs) if enough else 0,
+        warm_from=warm_from,
     )
 
 
@@ -73,3 +76,21 @@ def _is_still_falling(logs: Sequence[float]) -> bool:
     smallest = _SMALLEST_FALL if len(logs) >= _FEW_STEPS else _SMALLEST_FALL_OF_FEW
     fall = first - last
     return fall > max(3 * error, smallest) and second - last > fall / 5
+
+
+def _has_risen(logs: Sequence[float]) -> bool:
+    """Whether the last sixth is at a level above all before the rise, so that a longer run would cost more a step.
+
+    A slow stretch that the launch has already had once, and recovered from, is a stall, and counts in the mean.
+    """
+    if len(logs) < _FEW_STEPS:
+        return False
+    length = max(len(logs) // 6, 5)  # so that two stalls at the end move no median
+    levels = [median(logs[at : at + length]) for at in range(0, len(logs) - 2 * length + 1, max(length // 2, 1))]
+    last = median(logs[-length:])
+    error = _MEDIANS_ERROR * _noise(logs) * math.sqrt(2 / length)
+    rise = last - median(levels[: max(len(levels) // 2, 1)])
+    if rise <= max(4 * error, _SMALLEST_RISE):
+        return False
+    since_first_slow = itertools.dropwhile(lambda level: level < last - rise / 4, levels)
+    return all(level > last - rise * 3 / 4 for level in since_first_slow)

@@ -10,6 +10,7 @@ _LIST = (
 )
 _CAUSE = r"(?:Potential [Cc]ause|(?:^|(?<=  ))Cause): "
 HEADLINE = r"Megascale detects a hang|Some workers have halted with an unrecoverable error"
+LISTED_WORKER = r"slice\d+-task\d+:\S+$"  # on a line of its own
 DETAIL = f"{_LIST}|{_CAUSE}"
 
 _CAUSES = {  # by words in the headline or the stated cause
@@ -61,6 +62,7 @@ def read_digest(lines: Sequence[str]) -> Digest:
     lists = [_END_OF_LIST.split(rest)[0] for line in lines for rest in re.split(_LIST, line)[1:]]
     halted = [match for match in map(_HALTED.search, lines) if match] if cause == "unrecoverable" else []
     lists += [match[1] for match in halted]
+    lists += [line for line in lines if re.match(rf"\s*{LISTED_WORKER}", line)]
     named = [culprit for text in lists for culprit in _culprits_in(text)]
     workers = {culprit.worker for culprit in named}
     by_host: dict[str, Culprit] = {}
@@ -73,7 +75,7 @@ def read_digest(lines: Sequence[str]) -> Digest:
 
 def _culprits_in(text: str) -> Iterator[Culprit]:
     """Each is ``worker:host``, perhaps with ``@chip:core``, or a bare host, or an address."""
-    for item in re.split(r",| and |<?->", _MORE.sub("", text)):
+    for item in re.split(r",(?!\d+(?![\w.-]))| and |<?->", _MORE.sub("", text)):  # a location may be 0,1,0
         name = _NAME.search(item)
         if not name or name[0].lower().rstrip(".") in ("none", "n/a", "unknown"):
             continue

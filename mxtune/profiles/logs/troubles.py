@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
-from mxtune.profiles.logs.digests import DETAIL, HEADLINE, Culprit, read_digest
+from mxtune.profiles.logs.digests import DETAIL, HEADLINE, LISTED_WORKER, Culprit, read_digest
 
 STOP_LINE = "[mxtune stopped the job here]"  # what a job says of its own stopping is no fault
 TRANSPORT_READY = "MegaScale transport init succeeded"
+EXIT_REPORT = r"\bEXIT_CODE=(?!143\b)[1-9]\d*"  # as xpk's wrapper prints it; 143 is a request to stop
 FATAL_HEADER = r"(?:F(?:\d{4})?\d{4} \d\d:\d\d:\d+(?:\.\d+)? +\d+|\d: F) \S+:\d+\] "
 
 TroubleKind = Literal[
@@ -31,9 +32,9 @@ TroubleKind = Literal[
 
 NEEDLES = (  # every line that matters holds one of these
     *("F0", "F1", "F20", ": F ", "Check failed", "Aborting the coordinator"),
-    *("Megascale ", "MegaScale ", "halted with", "ause: ", "orkers:", " are:", "Example hosts", " : "),
+    *("Megascale ", "MegaScale ", "halted with", "ause: ", "orkers:", " are:", "Example hosts", " : ", "-task"),
     *("SLICE_FAILURE_", "Session ", "SliceBuilder", "MXLA error", "imeout on", "HarvestTelemetry"),
-    *("*** SIG", "Fatal Python", "terminate called", "core dumped", "Segmentation fault"),
+    *("*** SIG", "Fatal Python", "terminate called", "core dumped", "Segmentation fault", "Killed", "EXIT_CODE="),
     *("DEADLINE_EXCEEDED", "RegisterTask", "TPU initialization", "/dev/", "already in use", "lockfile", STOP_LINE),
 )
 ECHO = re.compile(  # what a process says when a peer has gone
@@ -65,8 +66,10 @@ _PATTERNS = {  # the first that matches says what a line is
         r"|TPU initialization failed.*(?:Failed to connect|[Tt]imed out)",
         "fatal": rf"{FATAL_HEADER}|^Check failed: ",  # some exports drop the header
         "signal": r"\*\*\* SIG(?:ABRT|SEGV|BUS|ILL|FPE)\b|Fatal Python error: |terminate called "
-        r"|(?:Aborted|Bus error|Illegal instruction) +\(core dumped\)|Segmentation fault(?: +\(core dumped\)|  |$)",
-        "halted": r"(?:^ *|(?<=  ))\S+ : \S",  # a worker and its error, if a digest is above it
+        r"|(?:Aborted|Bus error|Illegal instruction) +\(core dumped\)|Segmentation fault(?: +\(core dumped\)|  |$)"
+        rf"|(?<=\d )Killed  .*python|(?<!\S)Killed$|OOMKilled|Out of memory: Killed process|{EXIT_REPORT}",
+        # A worker and its error, or a worker alone, if a digest is above it.
+        "halted": rf"(?:^ *|(?<=  ))(?:\S+ : \S|{LISTED_WORKER})",
     }.items()
 }
 _FATAL = re.compile(rf"{FATAL_HEADER}|Aborting the coordinator|Timebomb for MegaScale")
@@ -126,8 +129,9 @@ def find_trouble(text: str) -> tuple[str, int, bool] | None:
 def uncaught_exception(lines: Sequence[str]) -> str | None:
     """The exception that ended a Python process, from the last lines that the job itself printed."""
     starts = [at for at, line in enumerate(lines) if _TRACEBACK in line]
-    if not starts:
-        return None
+    if not starts:  # a log that was cut or filtered may have kept only the runtime's error
+        raised = _RAISED.search(lines[-1]) if lines else None
+        return raised[0] if raised and re.search("(?:Xla|Jax)RuntimeError: ", raised[0]) else None
     last = first = starts.pop()
     while starts and _CHAINED.search(lines[first - 1]):
         first = starts.pop()
@@ -232,12 +236,16 @@ def _slice_failure(line: Said) -> Trouble:
     )
 
 
+def _is_only_a_status(trouble: Trouble) -> bool:
+    return re.match(EXIT_REPORT, trouble.line) is not None
+
+
 def _without_aftermath(troubles: Sequence[Trouble]) -> tuple[Trouble, ...]:
     """A signal or an exception tells nothing new of a host that has said why it ends."""
     explained = any(each.fatal and each.kind not in ("signal", "exception") for each in troubles)
     told_of_others = any(each.kind in ("waited", "echo", "digest", "slice") for each in troubles)
     kept: list[Trouble] = []
-    for trouble in troubles:
+    for trouble in sorted(troubles, key=_is_only_a_status):
         if trouble.kind in ("signal", "exception"):
             if explained:
                 continue
