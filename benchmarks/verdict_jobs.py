@@ -106,8 +106,8 @@ def _decay(rng: Rng, arm: Arm, gain: float) -> Floats:
 
 
 def _short(rng: Rng, arm: Arm, gain: float) -> Floats:
-    """One launch in 20 ends after a few steps, which were quick."""
-    return (1 - gain) * (np.full(4, 0.7) if rng.random() < 0.05 else np.ones(STEPS))
+    """One launch in 50 ends after a few steps, which were quick."""
+    return (1 - gain) * (np.full(4, 0.7) if rng.random() < 0.02 else np.ones(STEPS))
 
 
 def _flaky(rng: Rng, gain: float, count: int) -> list[ArmLaunch]:

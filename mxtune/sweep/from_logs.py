@@ -1,6 +1,7 @@
 """A comparison of launches that mxtune did not make, from the log that each one left."""
 
 import glob
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ def compare_logs(paths: Mapping[Arm, Sequence[str]], reading: Mapping[str, objec
     outcomes = {
         arm: {str(file): read_launch_log(file, settings) for file in own.values()} for arm, own in files.items()
     }
+    _refuse_copies({**outcomes["baseline"], **outcomes["candidate"]})
     cases = _cases(outcomes["baseline"])
     launches = _launches(outcomes, cases)
 
@@ -99,6 +101,17 @@ def _named(arm: Arm, name: str) -> list[Path]:
     raise InputError(
         f"--{arm}-logs: {name} holds no file; name one log for each launch, as with a pattern such as 'DIR/*/host0.log'"
     )
+
+
+def _refuse_copies(outcomes: Mapping[str, Measurement | Failure]) -> None:
+    """Copies of one launch would pass for launches with no noise."""
+    first_with: dict[bytes, str] = {}
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, Measurement) and os.path.isfile(name):
+            with open(name, "rb") as file:
+                first = first_with.setdefault(hashlib.file_digest(file, "sha256").digest(), name)
+            if first != name:
+                raise InputError(f"{name} is a copy of {first}, and a launch may count only once; leave one out")
 
 
 def _cases(baselines: Mapping[str, Measurement | Failure]) -> tuple[Case, ...]:

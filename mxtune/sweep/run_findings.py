@@ -102,13 +102,13 @@ def timing_findings(measurements: Sequence[Measurement]) -> Iterator[Finding]:
 
 
 def _unsettled_job(timings: Sequence[Timing]) -> Iterator[Finding]:
-    falling = [timing for timing in timings if not timing.settled]
+    moving = [timing for timing in timings if not timing.settled]
     long = [timing for timing in timings if timing.warm_from >= max(3, _LONG_WARM_UP * len(timing.samples))]
-    if falling:
+    if moving:
         yield _note(
             "unsettled",
-            f"the job's times were still falling at the end in {len(falling)} of {len(timings)} timings, so they may"
-            " not be those of a long run; have it run more steps",
+            f"the job's times were still falling or rising at the end in {len(moving)} of {len(timings)} timings, so"
+            " they may not be those of a long run; have it run more steps",
         )
     elif long:
         slowest = max(long, key=lambda timing: timing.warm_from)

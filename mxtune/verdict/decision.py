@@ -24,7 +24,7 @@ from mxtune.results import Gain, Timing
 from mxtune.verdict import confirm
 from mxtune.verdict.confirm import SLOW_LAUNCH, SMALLEST_GAIN, Design, Look
 from mxtune.verdict.shift import Comparison, Shift, estimate_shift, permutation_p, student_p
-from mxtune.verdict.trust import ArmLaunch, Review, review, still_falling
+from mxtune.verdict.trust import ArmLaunch, Review, mostly_unsettled, review
 from mxtune.workload import Case, step_seconds
 
 Decision = Literal["faster", "keep", "inconclusive"]
@@ -141,7 +141,7 @@ def reason_to_stop(cases: Sequence[Case], launches: Sequence[ArmLaunch], design:
     if failed or (at_look and seen.fault and seen.fault.certain):
         return "failure"
     trusted = _comparable(seen.trusted)
-    if not at_look or not trusted or seen.mishap or still_falling(trusted):
+    if not at_look or not trusted or seen.mishap or mostly_unsettled(trusted):
         return None
     return _reason_in_times(Contrast(cases, trusted, look, in_order=True), design)
 
@@ -186,9 +186,11 @@ def decide(cases: Sequence[Case], launches: Sequence[ArmLaunch], design: Design,
     if not trusted:
         return verdict if seen.fault else replace(verdict, more_launches=confirm.FEWEST)
     look = design.look_for(sum(launch.counted for launch in launches))
-    if still_falling(trusted):
+    if mostly_unsettled(trusted):
         look = replace(look, doubt=0)
-        verdict = replace(verdict, obstacle=verdict.obstacle or "the job's times were still falling when it ended")
+        verdict = replace(
+            verdict, obstacle=verdict.obstacle or "the job's times were still falling or rising when it ended"
+        )
     total = Contrast(cases, trusted, look, in_order=in_order)
     verdict = _with_times(verdict, total, seen)
     if len(cases) == 1:

@@ -11,6 +11,7 @@ from mxtune.verdict.confirm import Arm
 
 SHORT = 0.5  # a launch is short with at most this share of its peers' steps...
 SHORT_TIME = 0.75  # ...unless it ran this share of their time: a job that is ended by the clock has only slowed
+SHORTFALL = 0.05  # a smaller one counts if every launch of the candidate has it, beyond this share and one step
 HABIT = 2  # this many more mishaps in the candidate than in the baseline are no longer put down to luck
 
 _VERBS = {
@@ -73,10 +74,11 @@ def review(launches: Sequence[ArmLaunch]) -> Review:
         assert isinstance(first, Failure)
         faults.append(fault)
         findings.append(_finding("candidate-failed", _of("candidate", failed), f"{fault.clause}: {first.message}"))
-    if _excess(short) >= HABIT:
-        faults.append(Fault(clause=f"the candidate ended early in {_share(short, tries)}"))
+    if _excess(short) > 0:
+        clause = f"the candidate ended early{_share(short, tries)}"
+        faults.append(Fault(clause=clause, certain=_excess(short) >= HABIT))
     if with_nan and not _of("baseline", with_nan):
-        clause = f"the candidate's loss was NaN or infinite in {_share(with_nan, tries)}"
+        clause = f"the candidate's loss was NaN or infinite{_share(with_nan, tries)}"
         faults.append(Fault(clause=clause))
         findings.append(_finding("candidate-failed", with_nan, f"{clause}, and the baseline's never was"))
     elif with_nan:
@@ -98,7 +100,7 @@ def _failure_fault(failed: Sequence[ArmLaunch], tries: int) -> Fault | None:
     failures = [launch.outcome for launch in own if isinstance(launch.outcome, Failure)]
     if not failures:
         return None
-    clause = f"the candidate {_VERBS.get(failures[0].kind, 'failed')} in {_share(own, tries)}"
+    clause = f"the candidate {_VERBS.get(failures[0].kind, 'failed')}{_share(own, tries)}"
     if any(launch.counted for launch in own):
         return Fault(clause=clause)
     in_mid_run = any(failure.mid_run for failure in failures)
@@ -116,7 +118,28 @@ def ended_early(measurement: Measurement, peers: Sequence[Measurement]) -> bool:
 
 def _short_launches(measured: Sequence[ArmLaunch]) -> list[ArmLaunch]:
     peers = _longer_arm(measured)
-    return [launch for launch in measured if ended_early(launch.measurement, peers)]
+    all_short = _candidate_falls_short(measured)
+    return [
+        launch
+        for launch in measured
+        if ended_early(launch.measurement, peers) or (all_short and launch.arm == "candidate")
+    ]
+
+
+def _candidate_falls_short(measured: Sequence[ArmLaunch]) -> bool:
+    """Whether launch after launch of it has fewer steps than the baseline's, and its speed does not explain that."""
+    ours = [launch.measurement for launch in _of("candidate", measured)]
+    theirs = [launch.measurement for launch in _of("baseline", measured)]
+    if min(len(ours), len(theirs)) < HABIT or not all(map(_steps, ours + theirs)):
+        return False
+    usual = statistics.median(map(_steps, theirs))
+    slack = SHORTFALL * usual + 1
+    if max(map(_steps, ours)) >= min(min(map(_steps, theirs)), usual - slack):
+        return False
+    ratio = statistics.median(map(_step_time, ours)) / statistics.median(map(_step_time, theirs))
+    ended_by_clock, printed_by_clock = usual / ratio, usual * ratio  # the second is a progress bar's way
+    steps = statistics.median(map(_steps, ours))
+    return abs(steps - ended_by_clock) > slack and abs(steps - printed_by_clock) > slack
 
 
 def _short_findings(short: Sequence[ArmLaunch], measured: Sequence[ArmLaunch]) -> list[Finding]:
@@ -152,12 +175,16 @@ def _time_run(measurement: Measurement) -> float:
     return sum(sum(timing.samples) for timing in _job_timings(measurement))
 
 
-def still_falling(launches: Sequence[ArmLaunch]) -> bool:
+def _step_time(measurement: Measurement) -> float:
+    return _time_run(measurement) / _steps(measurement)
+
+
+def mostly_unsettled(launches: Sequence[ArmLaunch]) -> bool:
     """In most of an arm's launches, a job's times had not settled by the end."""
     for arm in ("baseline", "candidate"):
         own = _of(arm, launches)
-        falling = sum(not all(timing.settled for timing in _job_timings(launch.measurement)) for launch in own)
-        if 2 * falling > len(own):
+        unsettled = sum(not all(timing.settled for timing in _job_timings(launch.measurement)) for launch in own)
+        if 2 * unsettled > len(own):
             return True
     return False
 
@@ -171,7 +198,7 @@ def _excess(launches: Sequence[ArmLaunch]) -> int:
 
 
 def _share(launches: Sequence[ArmLaunch], tries: int) -> str:
-    return "its first launch" if tries == 1 else f"{len(_of('candidate', launches))} of its {tries} launches"
+    return "" if tries == 1 else f" in {len(_of('candidate', launches))} of its {tries} launches"
 
 
 def _finding(rule: str, launches: Sequence[ArmLaunch], message: str, severity: Severity = "problem") -> Finding:

@@ -137,7 +137,7 @@ def write_logs(folder, seconds, count, steps=20):
     for launch in range(count):
         level = seconds * random.Random(f"{folder.name}{launch}").uniform(0.99, 1.01)
         lines = [f"completed step: {step}, seconds: {level:.3f}, loss: 9.1\n" for step in range(steps)]
-        (folder / f"{launch}.log").write_text("".join(lines))
+        (folder / f"{launch}.log").write_text(f"launch {launch} of {folder.name}\n" + "".join(lines))
     return folder
 
 
@@ -163,6 +163,13 @@ def test_a_candidate_that_is_only_sometimes_slow_is_not_called_the_same(cli, tmp
     done = compare_logs(cli, tmp_path, *more)
     assert re.search(r"(?m)^Keep the baseline: .* counting them it is (49|50)\.\d% slower", done.stdout)
     assert "Gate undecided" in done.stdout
+
+
+def test_copies_of_one_log_are_refused(cli, tmp_path):
+    _, new = write_logs(tmp_path / "old", 5, 3), write_logs(tmp_path / "new", 4, 3)
+    shutil.copy(new / "0.log", new / "3.log")
+    done = compare_logs(cli, tmp_path, "--framework", "maxtext")
+    assert (done.returncode, "3.log is a copy of" in done.stderr) == (2, True)
 
 
 def test_long_logs_are_no_more_evidence_than_short_ones(cli, tmp_path):

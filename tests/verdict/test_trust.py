@@ -58,8 +58,13 @@ def test_a_candidate_that_ends_early_never_wins():
     assert run(dict.fromkeys(CANDIDATES, job(0.7, steps=20))) == ("keep", 6, True, {"short-launch"})
 
 
-def test_one_short_launch_is_left_out():
-    assert run({2: job(0.01, steps=3)}) == ("faster", 12, False, {"short-launch"})
+@pytest.mark.parametrize(("steps", "decision"), [(28, "keep"), (44, "keep"), (49, "faster"), (35, "faster")])
+def test_a_smaller_shortfall_counts_if_every_launch_has_it_and_a_progress_bar_would_not(steps, decision):
+    assert run(dict.fromkeys(CANDIDATES, job(0.7, steps=steps)))[0] == decision
+
+
+def test_one_short_launch_is_left_out_and_is_like_a_crash_in_the_candidate():
+    assert run({2: job(0.01, steps=3)}) == ("inconclusive", 12, True, {"short-launch"})
     assert run({3: job(0.01, steps=3)}) == ("faster", 8, False, {"short-launch"})
 
 
