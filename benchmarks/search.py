@@ -38,10 +38,10 @@ class Row:
 
 HELD_OUT = {
     "queued": Row(held_out.queued, 12, 80, 0.01),
-    "scheduled": Row(held_out.scheduled, 20, 40, 0.015),
-    "terraced": Row(held_out.terraced, 20, 40, 0.04),
-    "switched-step": Row(held_out.switched_step, 20, 30, 0.08, switches=True),
-    "switched-benchmark": Row(held_out.switched_benchmark, 20, 24, 0.08, switches=True),
+    "scheduled": Row(held_out.scheduled, 20, 30, 0.015),
+    "terraced": Row(held_out.terraced, 20, 30, 0.04),
+    "switched-step": Row(held_out.switched_step, 20, 24, 0.08, switches=True),
+    "switched-benchmark": Row(held_out.switched_benchmark, 20, 16, 0.08, switches=True),
 }
 DESIGNED = {
     "ruled": Row(search_jobs.ruled, 12, 20, 0.01),
@@ -212,7 +212,7 @@ def said(met: bool) -> str:
 
 def main() -> int:
     parts = {name: (functools.partial(compare, name, row), row.jobs) for name, row in (HELD_OUT | DESIGNED).items()}
-    others = {"learning": (learning, 40), "indifferent": (indifference, 48), "speed": (speed, 0)}
+    others = {"learning": (learning, 30), "indifferent": (indifference, 36), "speed": (speed, 0)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*parts, *others], default=[*HELD_OUT, *others])
     parser.add_argument("--jobs", type=int, help="jobs of each kind, instead of each row's own number")

@@ -1,10 +1,11 @@
 """The setting to put forward for confirmation.
 
-It starts as the setting that the sparse model expects to be fastest. A change then stays only if
+It starts as the setting that the sparse model expects to be fastest. Each change in it, and then the whole, is a bet
+that is taken only if
 
     the time that it is expected to save  >  IDLE_PRICE x the chance that it does not help
 
-and the whole is put forward only if it probably saves `LEAST_GAIN`.
+A change helps if it saves `HELPS`. The whole must save `LEAST_GAIN`, since confirming it costs launches.
 """
 
 import numpy as np
@@ -17,7 +18,7 @@ from mxtune.search.space import Floats, Mask, Settings, distinct_rows
 from mxtune.workload import step_seconds
 
 HELPS = 0.002  # a change helps if it saves this share of the time; no confirmation could show less
-IDLE_PRICE = 0.015  # what a flag that does nothing costs its user, as a share of the time
+IDLE_PRICE = 0.015  # what a change that does nothing costs its user, as a share of the time. A judgement
 LEAST_GAIN = 0.01  # a smaller gain is not worth the launches that would confirm it
 
 
@@ -31,8 +32,7 @@ def candidate_setting(known: Knowledge) -> Settings:
         return plainest
     model = known.model.averaged
     best = pruned(known, model, fastest_setting(known, model))
-    _, chance = model.losses(plainest[None], best, LEAST_GAIN)
-    return best if chance[0] > 0.5 else plainest
+    return best if _margins(known, model, plainest[None], best, LEAST_GAIN)[0] > 0 else plainest
 
 
 def gain_shares(known: Knowledge, setting: Settings) -> dict[str, float]:
@@ -71,9 +71,7 @@ def pruned(known: Knowledge, model: Posterior, setting: Settings, untried_parts:
         simpler = simpler[may_recommend(known, simpler, untried_parts)]
         if not len(simpler):
             return setting
-        saving, chance = model.losses(simpler, setting, HELPS)
-        saving += FAILURE_PRICE * np.maximum(known.risk(simpler) - known.risk(setting[None]), 0)
-        margin = saving - IDLE_PRICE * (1 - chance)
+        margin = _margins(known, model, simpler, setting, HELPS)
         if margin.min() > 0:
             return setting
         setting = simpler[margin.argmin()]
@@ -94,6 +92,13 @@ def may_recommend(known: Knowledge, settings: Settings, untried_parts: bool = Fa
 def undone(home: Settings, setting: Settings) -> Settings:
     """The setting with each of its changes in turn put back to the baseline's value."""
     return np.asarray(np.where(np.eye(len(setting), dtype=bool), home, setting)[setting != home])
+
+
+def _margins(known: Knowledge, model: Posterior, simpler: Settings, setting: Settings, least: float) -> Floats:
+    """The rule: by how much `setting` is a better bet than each simpler one."""
+    saving, chance = model.losses(simpler, setting, least)
+    safety = FAILURE_PRICE * np.maximum(known.risk(simpler) - known.risk(setting[None]), 0)
+    return np.asarray(saving + safety - IDLE_PRICE * (1 - chance))
 
 
 def _options(known: Knowledge) -> Settings:

@@ -1,7 +1,10 @@
 """Which settings would fail as earlier launches did.
 
 Each failure has a few possible causes: one flag's value, a flag beyond some value, two flags together, or bad luck.
-A cause is dropped once a launch that had it worked. The rest share the blame, the simplest taking most.
+A cause is dropped once a launch that had it worked. The rest share the blame, the simplest taking most:
+
+    share(cause) = its weight / (the sum of the failure's weights + LUCK)
+    risk(setting) = 1 - product over failures of (1 - the sum of the shares of the causes that the setting has)
 """
 
 from collections.abc import Iterator
@@ -11,7 +14,11 @@ import numpy as np
 
 from mxtune.search.space import Floats, Settings, Space
 
-PAIR, LUCK = 0.03, 0.03  # against 1 for a single flag's value
+# Weights, against 1 for a single flag's value. They are a judgement, tried on the benchmark's crashing jobs.
+PAIR = 0.03  # two flags together
+LUCK = 0.03  # no flag at all
+RECURRENCE = 4.0  # a cause's weight grows by this for each other failure that it explains
+MOST_RECURRENCES = 8
 
 Cause = tuple[tuple[int, int, int], ...]  # for each flag in it: the column, and the lowest and highest index
 
@@ -20,12 +27,11 @@ class Blame:
     def __init__(self, space: Space, worked: Settings, failed: Settings) -> None:
         self._shares: list[tuple[Settings, list[tuple[float, Cause]]]] = []
         for failure in failed:
-            # A cause that explains other failures too is far likelier than a coincidence.
-            weights = [
-                (weight * 4.0 ** min(_has(failed, cause).sum() - 1, 8), cause)
-                for weight, cause in _causes(space, failure)
-                if not _has(worked, cause).any()
-            ]
+            weights = []
+            for weight, cause in _causes(space, failure):
+                if not _has(worked, cause).any():
+                    others = min(_has(failed, cause).sum() - 1, MOST_RECURRENCES)
+                    weights.append((weight * RECURRENCE**others, cause))
             total = sum(weight for weight, _ in weights) + LUCK
             self._shares.append((failure, [(weight / total, cause) for weight, cause in weights]))
 

@@ -19,7 +19,10 @@ from mxtune.search.space import LAYOUT_FLAGS, Floats, Mask, Settings, Space, dis
 
 
 class Knowledge:
-    """`spaces` gives the problem's space for a ladder of premap sizes, so that a caller can keep them between uses."""
+    """`spaces` gives the problem's space for a ladder of premap sizes, so that a caller can keep them between uses.
+
+    `worked` holds the settings that gave timings, and `numbers` their places in the history.
+    """
 
     def __init__(
         self, problem: Problem, history: Sequence[Observation], spaces: Callable[[tuple[int, ...]], Space] | None = None
@@ -27,17 +30,16 @@ class Knowledge:
         self.problem, self.history = problem, history
         spaces = spaces or (lambda ladder: Space(problem, ladder))
         plain = spaces(())
-        self.sizing = size_premap(
-            problem, history, np.unique(plain.sizes(PREMAP.name, plain.pool)).astype(int).tolist()
-        )
+        pools = np.unique(plain.sizes(PREMAP.name, plain.pool)).astype(int).tolist()
+        self.sizing = size_premap(problem, history, pools)
         self.space = spaces(self.sizing.ladder)
 
-        placed = [
-            (number, setting)
-            for number, each in enumerate(history)
-            if not (each.premap.exhausted and pool_of(problem, each) < self.sizing.least)
-            and (setting := self.space.setting(each.changes)) is not None
-        ]
+        placed = []
+        for number, launch in enumerate(history):
+            is_set_aside = launch.premap.exhausted and pool_of(problem, launch) < self.sizing.least
+            setting = self.space.setting(launch.changes)
+            if setting is not None and not is_set_aside:
+                placed.append((number, setting))
         self.numbers = [number for number, _ in placed if history[number].seconds]
         self.worked = self._rows([setting for number, setting in placed if history[number].seconds])
         self.failed = self._rows([setting for number, setting in placed if self._blames_setting(history[number])])

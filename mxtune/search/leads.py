@@ -23,6 +23,11 @@ def public_winner(problem: Problem) -> FlagSet:
     return PUBLIC_WINNERS.get(problem.generation or "", FlagSet()) if problem.on_tpu else FlagSet()
 
 
+def generation_in(hardware: str) -> str | None:
+    """The generation with a public winner that a host's description of its devices names, if any."""
+    return next((name for name in PUBLIC_WINNERS if name in hardware.lower()), None)
+
+
 def lead_settings(space: Space) -> list[Settings]:
     """Each winner, as far as the space holds its values."""
     winners = [FlagSet(run.winner) for run in space.problem.earlier]

@@ -10,7 +10,7 @@ The last launches may instead settle a doubt: whether the baseline is truly slow
 import numpy as np
 
 from mxtune.flags.table import PREMAP
-from mxtune.search.candidate import HELPS, candidate_setting, fastest_setting, may_recommend, pruned, undone
+from mxtune.search.candidate import HELPS, LEAST_GAIN, candidate_setting, fastest_setting, may_recommend, pruned, undone
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import lead_settings
 from mxtune.search.model.kernels import bell
@@ -184,6 +184,11 @@ def _repeat(known: Knowledge, model: Posterior) -> Settings | None:
     if all(case.op for case in known.problem.cases) and set(known.space.columns) <= {*LAYOUT_FLAGS, PREMAP.name}:
         return None
     best = known.worked[model.total_log(known.worked).argmin()]
+    home = known.space.home
+    if known.model is not None and (known.worked == home).all(axis=1).any():
+        _, chance = known.model.averaged.losses(home[None], best, LEAST_GAIN)
+        if 1 - SURE < chance[0] < SURE:
+            return _less_launched(known, best, home)
     mean, deviation = model.against(known.worked, best)
     bounds = mean - OPTIMISM * deviation
     if bounds.min() > -REPEAT_WORTH:

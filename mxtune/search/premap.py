@@ -2,6 +2,8 @@
 
 An exhausted pool and the figures in a log bound the need from below, and a launch that was not starved bounds it from
 above. The size rises until a launch is not starved, and then halves until it is at most twice the lower bound.
+A benchmark goes straight to its cases' estimated demand, and a user's job does on the second raise. Where no log or
+profile speaks of premap and the pool looks too small, up to three larger sizes are judged by their timings.
 """
 
 from collections.abc import Iterator, Sequence
@@ -50,7 +52,8 @@ def premap_notes(problem: Problem, history: Sequence[Observation], sizing: Sizin
     starved = [pool_of(problem, each) for each in history if each.premap.exhausted]
     baseline = problem.baseline.size(PREMAP, problem.libtpu)
     if not starved:
-        if (lowered := _lowered(problem, history)) and PREMAP.name in entries(problem):
+        lowered = _lowered(problem, history)
+        if lowered and PREMAP.name in entries(problem):
             peak = max(each.premap.peak or 0 for each in history)
             message = (
                 f"the job used at most {format_size(peak)} of its {format_size(baseline)} premap;"
@@ -62,10 +65,11 @@ def premap_notes(problem: Problem, history: Sequence[Observation], sizing: Sizin
         return
     said = f"premap ran out at {format_size(max(starved))}"
     need = _least_need(problem, history)
+    advised = advise_premap(need, problem.budget)
     if any(each.seconds and pool_of(problem, each) > max(starved) for each in history):
         raised = f", so the search raised it to {format_size(sizing.answer)}" if sizing.answer else ""
         yield _note("premap-exhausted", said + raised, sizing.answer)
-    elif (advised := advise_premap(need, problem.budget)) <= max(starved):
+    elif advised <= max(starved):
         wanted = problem.budget.explain(advise_premap(need, MemoryBudget()))
         yield _note("premap-memory", f"{said}, and no more fits ({wanted}); keep fewer bytes in flight", None)
     elif entries(problem).get(PREMAP.name) != Auto():
@@ -99,7 +103,8 @@ def _doubled(need: int, budget: MemoryBudget) -> int:
 def _raised(problem: Problem, history: Sequence[Observation], starved: Sequence[int]) -> Sizing:
     need, demand, worst = _least_need(problem, history), _demand(problem, history), max(starved)
     ran = [pool_of(problem, each) for each in history if each.seconds]
-    if enough := min((pool for pool in ran if pool > worst), default=None):
+    enough = min((pool for pool in ran if pool > worst), default=None)
+    if enough:
         # The estimate of demand is exact enough for a benchmark. A user's job may hold more in flight, or less.
         roomy = enough > 2 * (need if problem.own_job else max(need, demand))
         size = max(enough // 2, advise_premap(need, problem.budget)) if roomy else enough
@@ -107,7 +112,8 @@ def _raised(problem: Problem, history: Sequence[Observation], starved: Sequence[
     size = max(_doubled(2 * need if len(starved) > DOUBLINGS else need, problem.budget), MiB)
     if len(starved) > 1 or not problem.own_job:
         size = max(size, advise_premap(demand, problem.budget))
-    failed = [pool for each in history if not each.seconds and (pool := pool_of(problem, each)) > worst]
+    failed = [pool_of(problem, each) for each in history if not each.seconds]
+    failed = [pool for pool in failed if pool > worst]
     if failed and size >= min(failed):  # perhaps the host cannot pin so much: try once more, with less
         size = min(advise_premap(need, problem.budget), min(failed)) if len(failed) == 1 else 0
     size = min(size, max(PREMAP.high, 2 * problem.baseline.size(PREMAP, problem.libtpu)))

@@ -73,7 +73,8 @@ def _untried(known: Knowledge) -> Settings:
     space = known.space
     pool = space.pool[known.fed(space.pool)]
     for column, dimension in enumerate(space.dimensions):
-        if (listed := np.isin(pool[:, column], dimension.listed)).any():
+        listed = np.isin(pool[:, column], dimension.listed)
+        if listed.any():
             pool = pool[listed]
     tried = distinct_rows(np.vstack([known.worked, known.failed]))
     return distinct_rows(np.vstack([tried, pool]))[len(tried) :]

@@ -116,15 +116,20 @@ class Space:
         self._sizes: dict[tuple[object, ...], FlagSet] = {}
 
     def changes(self, setting: Settings) -> FlagSet:
-        pairs = ((each, index) for each, index in zip(self.dimensions, setting, strict=True) if index != each.home)
-        return FlagSet({each.name: value for each, index in pairs if (value := each.values[index]) is not None})
+        changed = {}
+        for dimension, index in zip(self.dimensions, setting, strict=True):
+            value = dimension.values[index]
+            if index != dimension.home and value is not None:
+                changed[dimension.name] = value
+        return FlagSet(changed)
 
     def setting(self, changes: FlagSet) -> Settings | None:
         """The inverse of `changes`; None for a value that the space does not hold."""
         setting = self.home.copy()
         for name in changes.keys() & self.columns.keys():
             values = self.dimensions[self.columns[name]].values
-            if (index := _find(values, changes[name])) is None:
+            index = _find(values, changes[name])
+            if index is None:
                 return None
             setting[self.columns[name]] = index
         return setting
@@ -141,11 +146,14 @@ class Space:
         acting = self._acting(case)
         columns = [self.columns[name] for name in acting]
         shape = [self.shape[column] for column in columns]
-        if (table := self._layouts.get(key := (case.op, case.bytes, case.dtype))) is None:
-            table = self._layouts[key] = np.zeros((math.prod(shape), 3))
+        key = case.op, case.bytes, case.dtype
+        if key not in self._layouts:
+            self._layouts[key] = np.zeros((math.prod(shape), 3))
+        table = self._layouts[key]  # a cell for each combination of the acting flags, filled when first asked for
         strides = np.array([math.prod(shape[place + 1 :]) for place in range(len(shape))], dtype=np.int64)
         cells = settings[:, columns] @ strides
-        if not (found := table[cells])[:, 0].all():
+        found = table[cells]
+        if not found[:, 0].all():
             missing = np.unique(cells[found[:, 0] == 0])
             for cell, indices in zip(missing, (missing[:, None] // strides % shape).tolist(), strict=True):
                 layout = sharding.layout(case, self._flags(acting, tuple(indices)), self.problem.slices)
@@ -254,17 +262,13 @@ class Space:
 
     def left_out(self) -> dict[str, list[FlagValue]]:
         """The listed values that the limits keep out of every launch."""
-        missing = {
-            each.name: [
-                value
-                for index in each.listed
-                if index != each.home
-                and index not in self.pool[:, column]
-                and (value := each.values[index]) is not None
-            ]
-            for column, each in enumerate(self.dimensions)
-        }
-        return {name: values for name, values in missing.items() if values}
+        missing: dict[str, list[FlagValue]] = {}
+        for column, dimension in enumerate(self.dimensions):
+            for index in dimension.listed:
+                value = dimension.values[index]
+                if index != dimension.home and index not in self.pool[:, column] and value is not None:
+                    missing.setdefault(dimension.name, []).append(value)
+        return missing
 
     def check(self) -> None:
         """Raise `InputError` if the limits leave nothing to try."""
@@ -328,8 +332,8 @@ def _dimension(problem: Problem, name: str, entry: Entry) -> Dimension:
     home: FlagValue | None = problem.baseline.get(name, True if name == HOST_REDUCTION else None)
     if name in FLAGS:
         home = problem.baseline.size(FLAGS[name], problem.libtpu)
-    elif all(isinstance(value, bool) for value in listed):
-        home = home if (switch := problem.baseline.switch(name)) is None else switch
+    elif all(isinstance(value, bool) for value in listed) and problem.baseline.switch(name) is not None:
+        home = problem.baseline.switch(name)
     values = list({_spelling(value): value for value in (*listed, home)}.values())
     named = {_spelling(value) for value in listed}
     if all(type(value) in (int, float) for value in values if value is not None):

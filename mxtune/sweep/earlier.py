@@ -25,6 +25,8 @@ def read_earlier(sweep: SweepFile) -> tuple[EarlierRun, ...]:
 
 
 def _earlier_run(name: str, run: Run, cases: Sequence[Case]) -> EarlierRun:
+    if run.manifest.differences:  # what it gained may be a variable's doing, or an interpreter's
+        return EarlierRun(name=name)
     launches = []
     for launch in run.launches:
         timed = run.observation(launch).seconds

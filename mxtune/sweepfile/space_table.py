@@ -24,6 +24,11 @@ def read_space(table: Mapping[str, Any]) -> dict[str, Entry]:
                     "that is a variable's name, and [space] varies libtpu's flags alone;"
                     f" set it under [env], or test it with `mxtune compare --env {key.strip()}=VALUE`"
                 )
+            if name.startswith("jax_"):
+                raise ValueError(
+                    "that is a setting of JAX's, and [space] varies libtpu's flags alone;"
+                    f" set {name.upper()} under [env], or test it with `mxtune compare --env {name.upper()}=VALUE`"
+                )
             if f"megascale_{name}" in FLAGS:
                 raise ValueError(f"unknown flag; did you mean 'megascale_{name}'?")
             space[name] = _entry(name, entry)

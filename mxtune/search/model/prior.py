@@ -54,10 +54,10 @@ RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a roug
     "listed": (0.06, 0.02, 0.015),  # the rule does not know the flag
     "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
     "shared": (0.008, 0.003, 0.003),  # an effect on all cases alike
-    "shared-dma": (0.02, 0.003, 0.003),
-    "shared-unruled": (0.03, 0.01, 0.005),
-    "shared-listed": (0.05, 0.015, 0.01),
-    "premap": (0.1, 0.1, 0.005),
+    "shared-dma": (0.02, 0.003, 0.003),  # the same, of the DMA size
+    "shared-unruled": (0.03, 0.01, 0.005),  # the same, where the rule is not believed
+    "shared-listed": (0.05, 0.015, 0.01),  # the same, of a flag that the rule does not know
+    "premap": (0.1, 0.1, 0.005),  # too small a pool is a cliff
 }
 # What is not the flags' doing, for one case and for all cases at once.
 NUISANCE_SIZES = {"noise": (0.015, 0.045), "drift": (0.002, 0.02), "cold": (0.01, 0.1), "hosts": (0.03, 0.1)}

@@ -27,8 +27,9 @@ from mxtune.search.space import Floats, Mask, generator
 IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
 RULE_CHANCE = 0.8  # that pieces move a time, and that DMA reads do: both did on real TPU7x slices, and neither on v6e
 SPREAD = 1.4  # of a log variance: a size is seldom 4 times more, or less, than usual
-USUAL_NOISE = 0.025  # between launches. It is 5.4% on real v6e slices, and a steady job's step may show 0.3%...
-NOISE_SPREAD = 2.6  # ...so the prior spans both
+WIDE_SPREAD = 2.8  # of the noise and of the flags' common size, which differ tenfold from job to job
+USUAL_NOISE = 0.03  # between launches. It is 5.4% on real v6e slices, and a steady job's step may show 0.3%
+NOISE_RISE = 0.45  # the noise's spread is cut to this share above the usual, since 20% is all but unknown
 STEP_SIZE = 0.05  # of a step in all cases at once, which the fit may have taken for a mishap
 MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
 COLD_CHANCE = 0.5  # the same, for the first launch on a set of hosts
@@ -186,7 +187,9 @@ class SparseModel:
     def _hypotheses(self, chains: Chains) -> Hypotheses:
         causes, count = len(self._members), len(chains.present)
         whole = ~chains.present[:, :causes] @ self._members == 0
-        factors = whole * np.exp(chains.scales[:, :causes] @ self._members)
+        scales = chains.scales[:, :causes].copy()
+        scales[:, -1] = np.minimum(scales[:, -1], NOISE_RISE * scales[:, -1])
+        factors = whole * np.exp(scales @ self._members)
         factors = factors.reshape(count, *self._usual.shape)
         variances = self._usual * factors
         # A step has no curve, so its whole size goes to the rough term, which is not expected to have one.
@@ -235,6 +238,8 @@ def _flag_cause(kernels: Kernels, usual: Floats, column: int) -> Cause:
 
 
 def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
+    """The first is that any flag matters, and the last is the noise between launches."""
+
     def terms(rows: slice | int, columns: slice | int | list[int] | Indices) -> Mask:
         mask = np.zeros(usual.shape, dtype=bool)
         mask[rows, columns] = True
@@ -244,15 +249,15 @@ def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
     raw = np.arange(usual.shape[1])[prior.RAW]
     unruled = raw[np.repeat(_unruled(kernels), 3)]
     causes = [
-        Cause(terms(every, slice(prior.NOISE))),  # any flag matters
+        Cause(terms(every, slice(prior.NOISE))),
         Cause(terms(cases, prior.PIECE_TERMS), RULE_CHANCE),
         Cause(terms(cases, prior.LISTED_TERM)),
         Cause(terms(every, raw[2::3])),  # flags interact
         Cause(terms(every, prior.COLD)),
         Cause(terms(shared, prior.DRIFT)),
-        Cause(terms(every, unruled), chance=1, spread=NOISE_SPREAD),
+        Cause(terms(every, unruled), chance=1, spread=WIDE_SPREAD),
         Cause(terms(shared, unruled), chance=1),
         Cause(terms(cases, prior.NOISE), chance=1),
-        Cause(terms(shared, [prior.NOISE, prior.DRIFT]), chance=1, spread=NOISE_SPREAD),  # last, for `_proposal`
+        Cause(terms(shared, [prior.NOISE, prior.DRIFT]), chance=1, spread=WIDE_SPREAD),
     ]
     return [cause for cause in causes if cause.terms.any()]
