@@ -33,7 +33,8 @@ NOISE_RISE = 0.45  # the noise's spread is cut to this share above the usual, si
 STEP_SIZE = 0.05  # of a step in all cases at once, which the fit may have taken for a mishap
 MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
 COLD_CHANCE = 0.5  # the same, for the first launch on a set of hosts
-MISHAP_DELAY = 0.15  # the usual delay, as of the first launch on real v6e slices. Its deviation is half of it
+MISHAP_DELAY = 0.15  # the usual delay, as of the first launch on real v6e slices
+MISHAP_DOUBT = 0.25  # a delay's deviation over its mean: so small that no mishap can account for a fast launch
 
 STEPS, STEPS_PER_FLAG = 400, 15  # of each chain
 FEWEST_STEPS = 40  # where there are so many timings that the fit leaves little open
@@ -200,7 +201,7 @@ class SparseModel:
         rough[:, -1] += is_step * STEP_SIZE**2 * factors[:, -1, prior.RAW][:, 1::3]
         delays = MISHAP_DELAY * chains.present[:, causes:] * np.exp(chains.scales[:, causes:] / 2)
         noise = variances[:, :, prior.NOISE, None] * self._tails
-        noise[:, -1] += (delays / 2) ** 2
+        noise[:, -1] += (MISHAP_DOUBT * delays) ** 2
         return Hypotheses(variances, chains.present[:, : self._flags], chains.readings, noise, delays)
 
     def _likelihoods(self, chains: Chains) -> Floats:
