@@ -13,22 +13,29 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 VISIT = """
 import sys, time
 from jax.profiler import ProfileData
-began = time.perf_counter()
+began, cpu = time.perf_counter(), time.process_time()
 for plane in ProfileData.from_file(sys.argv[1]).planes:
     for line in plane.lines:
         for event in line.events:
             event.name
-print(time.perf_counter() - began)
+print(time.perf_counter() - began, time.process_time() - cpu)
 """
 
 
-def run(command: list[str], scratch: Path) -> tuple[float, float, str]:
-    """Seconds, peak MB of the largest process, and the output. TMPDIR is new, since XProf keeps results there."""
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    cpu: float  # seconds, over all threads and processes. It depends little on the machine's load
+
+
+def run(command: list[str], scratch: Path) -> tuple[Cost, str]:
+    """The memory is the peak of the largest process. TMPDIR is new, since XProf keeps results there."""
     env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     env |= {"JAX_PLATFORMS": "cpu", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
     with tempfile.TemporaryDirectory(dir=scratch) as temporary, tempfile.TemporaryFile("w+") as output:
@@ -40,7 +47,8 @@ def run(command: list[str], scratch: Path) -> tuple[float, float, str]:
         text = output.read()
     if os.waitstatus_to_exitcode(status) not in (0, 1) or not text:
         raise SystemExit(f"{' '.join(command[:3])} failed")
-    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), text
+    peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return Cost(seconds, peak, usage.ru_utime + usage.ru_stime), text
 
 
 def make(shape: str, megabytes: int, scratch: Path) -> Path:
@@ -50,18 +58,19 @@ def make(shape: str, megabytes: int, scratch: Path) -> Path:
     return path
 
 
-def diagnose(path: Path, scratch: Path) -> tuple[float, float]:
-    return run([sys.executable, "-m", "mxtune", "diagnose", "trace", str(path), "--json"], scratch)[:2]
+def diagnose(path: Path, scratch: Path) -> Cost:
+    return run([sys.executable, "-m", "mxtune", "diagnose", "trace", str(path), "--json"], scratch)[0]
 
 
-def visit(path: Path, scratch: Path) -> tuple[float, float]:
-    """The time leaves out Python's start and JAX's import, which mxtune's includes."""
-    _, peak, seconds = run([sys.executable, "-c", VISIT, str(path)], scratch)
-    return float(seconds), peak
+def visit(path: Path, scratch: Path) -> Cost:
+    """The times leave out Python's start and JAX's import, which mxtune's include."""
+    cost, output = run([sys.executable, "-c", VISIT, str(path)], scratch)
+    seconds, cpu = map(float, output.split())
+    return Cost(seconds, cost.megabytes, cpu)
 
 
-def show(name: str, figures: tuple[float, float]) -> None:
-    print(f"  {name:<34}{figures[0]:7.2f} s{figures[1]:8.0f} MB", flush=True)
+def show(name: str, cost: Cost) -> None:
+    print(f"  {name:<34}{cost.seconds:7.2f} s{cost.cpu:7.2f} s of CPU{cost.megabytes:8.0f} MB", flush=True)
 
 
 def target(text: str, met: bool) -> bool:
@@ -80,7 +89,7 @@ def compare(shape: str, scratch: Path, repeats: int, large: int, peers: list[str
     for name in peers:
         if program := shutil.which(name, path=TOOLS):
             command = [program, "aggregate_xplane_events", str(path.parent)]
-            show(f"{name} aggregate_xplane_events", run(command, scratch)[:2])
+            show(f"{name} aggregate_xplane_events", run(command, scratch)[0])
     met = target(f"{peer[0] / ours[0]:.1f} times as fast as ProfileData, for a target of 4", peer[0] >= 4 * ours[0])
     met &= target(f"{ours[1] / peer[1]:.0%} of its memory, for a target of 25%", ours[1] <= peer[1] / 4)
     if large:
@@ -119,10 +128,8 @@ def every_core(scratch: Path) -> bool:
     path = make("runtime", 2, scratch)
     for host in range(1, 256):
         os.link(path, path.with_name(f"host-{host}.xplane.pb"))
-    before = os.times()
     show("256 hosts", figures := diagnose(path.parent, scratch))
-    after, cores = os.times(), os.cpu_count() or 1
-    busy = (after.children_user + after.children_system - before.children_user - before.children_system) / figures[0]
+    busy, cores = figures.cpu / figures.seconds, os.cpu_count() or 1
     return target(f"{busy:.1f} of {cores} cores were busy, for a target of 75%", busy >= 0.75 * cores)
 
 

@@ -128,7 +128,8 @@ def step_change(before: StepTimes, after: StepTimes) -> StepChange:
     return usual if usual.stands_out and not whole.stands_out else whole
 
 
-def signed(seconds: float) -> str:
+def _signed(seconds: float) -> str:
+    seconds = round(seconds, 6)
     return f"{'-' if seconds < 0 else '+'}{format_duration(abs(seconds))}"
 
 
@@ -140,7 +141,7 @@ def _compute_sentence(change: StepChange, seconds: float) -> str:
     before, after = change.before, change.after
     idle = after.mean(after.split.idle) - before.mean(before.split.idle)
     if idle / seconds >= 0.5:
-        return f"Of that, {signed(idle)} is between programs, with the device idle: look at the input pipeline."
+        return f"Of that, {_signed(idle)} is between programs, with the device idle: look at the input pipeline."
     return "No MegaScale flag acts on that."
 
 
@@ -166,10 +167,10 @@ def find_cause(change: StepChange, noise: LaunchNoise, dcn_differs: bool, all_sl
     if cause is None or parts[cause] < _LEAST_PART:
         return "none", like_a_repeat
 
-    both = f"waiting for the DCN {signed(dcn)}, compute {signed(compute)}"
+    both = f"waiting for the DCN {_signed(dcn)}, compute {_signed(compute)}"
     if cause == "compute":
         return cause, f"Compute accounts for it: {both}. {_compute_sentence(change, compute)} {_COMPARE}"
     late = after.mean(after.split.late) - before.mean(before.split.late)
     if late / dcn >= 0.5 and not dcn_differs and not all_slices:
-        return "unknown", f"A late peer accounts for it ({signed(late)}): profile every host to see why. {_COMPARE}"
+        return "unknown", f"A late peer accounts for it ({_signed(late)}): profile every host to see why. {_COMPARE}"
     return cause, f"The DCN accounts for it: {both}. {_COMPARE}"
