@@ -1,6 +1,8 @@
 """What got slower between two benches. Each is one launch, so only a change well beyond a launch's noise counts."""
 
-from collections.abc import Iterator, Sequence
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -16,6 +18,9 @@ from mxtune.units import format_duration, format_rate, format_size
 _MARGIN = 1.5
 _CPU_MARGIN = 1.6
 _DOUBT = 0.9  # of the margin: noise seldom reaches this, so a time that does is not cleared
+_DEVIATIONS = 4  # of the rows' own noise, where that asks for a wider margin
+_WIDEST_USEFUL = 2  # a wider margin would let half the speed pass
+_TOP = 2  # the rungs of a ladder that show its bandwidth
 
 Change = Literal["slower", "faster", "unsure", "same"]
 
@@ -40,21 +45,28 @@ class _Rung:
 
 def diff_benches(before: BenchResult, after: BenchResult) -> Diagnosis:
     _refuse_unlike(before, after)
-    margin = _CPU_MARGIN if after.measured_on in ("cpu", "emulation") else _MARGIN
     earlier = {(row.op, row.bytes): row for row in before.rows}
+    shared = by_op(row for row in after.rows if (row.op, row.bytes) in earlier)
+    ladders = {op: [_Rung(earlier[op, row.bytes], row) for row in rows] for op, rows in shared.items()}
+    least = _CPU_MARGIN if after.measured_on in ("cpu", "emulation") else _MARGIN
+    noise = _noise(ladders.values())
+    margin = max(least, math.exp(_DEVIATIONS * noise))
+    top_margin = least if _tops_moved_together(ladders.values(), least, noise) else margin
     findings: list[Finding] = []
     changes: dict[tuple[str, int], Change] = {}
-    for op, rows in by_op(row for row in after.rows if (row.op, row.bytes) in earlier).items():
-        rungs = [_Rung(earlier[op, row.bytes], row) for row in rows]
-        verdicts = _changes(rungs, margin)
-        changes |= {(op, row.bytes): change for row, change in zip(rows, verdicts, strict=True)}
+    for op, rungs in ladders.items():
+        verdicts = _changes(rungs, margin)[:-_TOP] + _changes(rungs, top_margin)[-_TOP:]
+        changes |= {(op, rung.after.bytes): change for rung, change in zip(rungs, verdicts, strict=True)}
         findings += _op_findings(op, rungs, verdicts)
     findings += _link_findings(before, after, margin)
     findings += _setting_findings(before, after)
     if not changes:
         message = "The two have no collective and size in common; run them with the same --ops and --sizes."
         findings.append(Finding(rule="not-comparable", severity="note", where="table", message=message))
-    conclusive = bool(changes) and "unsure" not in changes.values()
+    if margin > _WIDEST_USEFUL:
+        message = f"The times jump about so much that one row must take {margin:.1f} times as long to count."
+        findings.append(Finding(rule="noisy-table", severity="note", where="table", message=message))
+    conclusive = bool(changes) and margin <= _WIDEST_USEFUL and "unsure" not in changes.values()
     slower = any(finding.severity == "problem" for finding in findings)
     details = {
         "measured_on": after.measured_on,
@@ -74,6 +86,24 @@ def _refuse_unlike(before: BenchResult, after: BenchResult) -> None:
             raise InputError(
                 f"the benches differ in {key} ({old}, then {new}), so their times do not compare; name two alike"
             )
+
+
+def _noise(ladders: Iterable[Sequence[_Rung]]) -> float:
+    """The standard deviation of the log ratios, from how they zigzag: a real change rises or falls along a ladder."""
+    zigzags = []
+    for rungs in ladders:
+        ratios = [math.log(rung.ratio) for rung in rungs]
+        for left, own, right in zip(ratios, ratios[1:], ratios[2:], strict=False):
+            zigzags.append(abs(own - statistics.median((left, own, right))))
+    return statistics.fmean(zigzags) * math.sqrt(math.pi) if zigzags else 0.0  # exact for normal noise
+
+
+def _tops_moved_together(ladders: Iterable[Sequence[_Rung]], margin: float, noise: float) -> bool:
+    """Noise that could fake one row's change averages out over the largest sizes of all collectives."""
+    ratios = [math.log(rung.ratio) for rungs in ladders for rung in rungs[-_TOP:]]
+    if not ratios:
+        return False
+    return abs(statistics.fmean(ratios)) > max(math.log(margin), _DEVIATIONS * noise / math.sqrt(len(ratios)))
 
 
 def _changes(rungs: Sequence[_Rung], margin: float) -> list[Change]:

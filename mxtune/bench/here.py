@@ -1,5 +1,6 @@
 """A bench as the command of the user's own job: every host runs it, and the first has the result."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -49,13 +50,10 @@ def run_here(ladder: Ladder, slices: int | None, out: Path, say: Say) -> BenchRe
                 raise InputError(f"--slices is {slices}, but the job has {company.slices}; correct or remove it")
             with _time_limit():
                 launch = _launch(company, ladder, parsed.readable, out, say if company.rank == 0 else lambda line: None)
-    except WorkerError as error:
-        raise MxtuneError(str(error)) from None
-    except here.PeerError as error:
+    except (WorkerError, *here.PEER_ERRORS) as error:
+        atexit.register(os._exit, 1)  # JAX's own exit handler would wait for peers that may be gone
         cause = str(error).strip().partition("\n")[0]
-        raise MxtuneError(
-            f"JAX stopped the bench: {cause}; look in the other hosts' logs for the first error"
-        ) from None
+        raise MxtuneError(f"the bench failed: {cause}; the first error may be in another host's log") from None
     if company.rank:
         return None
     result = conclude(launch)

@@ -17,7 +17,7 @@ from mxtune.worker import jax_backend, jax_programs
 
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
-PeerError = jax.errors.JaxRuntimeError  # what a collective raises when another process has gone
+PEER_ERRORS = (jax.errors.JaxRuntimeError, ValueError)  # what a collective raises when another process has gone
 
 
 @dataclass(frozen=True, kw_only=True)

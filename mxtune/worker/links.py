@@ -9,10 +9,13 @@ from typing import Literal
 from mxtune.worker.pairing import PARTNERS_NEEDED, Pair, Round, added_rounds, survey_rounds
 
 # How many times slower than a healthy link counts as slow, beyond the samples' own spread. Public launches of one link
-# differed by 5.4%, skewed slow. If a cluster's links differ so, the slowest of thousands takes about 1.5 times a
-# healthy one's time. A host is judged by its quickest link, so noise would have to strike all of them.
+# differed by 5.4%, skewed slow, and a cluster's links may differ as much. A host is judged by its quickest link, so
+# noise would have to strike all of them. A link stands alone, and the slowest of n grows about as n to the power of
+# _TAIL, the scale of that noise's exponential tail.
 HOST_MARGIN = 1.25
-LINK_MARGIN = 1.7
+LINK_MARGIN = 1.7  # among up to _FEW_LINKS
+_FEW_LINKS = 200
+_TAIL = 0.03
 
 Phase = Literal["survey", "repeat", "added"]
 Samples = dict[Pair, list[float]]  # of one round: for each swap, the seconds on the slower of the two hosts' clocks
@@ -50,7 +53,8 @@ class Slowness:
             self.partners[a][b] = self.partners[b][a] = ratio
         self.hosts = {host: min(ratios.values()) for host, ratios in sorted(self.partners.items())}
         spread = statistics.median(swap.slow / swap.quick for swap in swaps if swap.phase != "added")
-        self.host_bar, self.link_bar = HOST_MARGIN * spread, LINK_MARGIN * spread
+        self.host_bar = HOST_MARGIN * spread
+        self.link_bar = LINK_MARGIN * spread * max(1, len(self.links) / _FEW_LINKS) ** _TAIL
         self.suspects = [host for host, ratio in self.hosts.items() if ratio > self.host_bar]
         self.good = set(self.hosts) - set(self.suspects)
 

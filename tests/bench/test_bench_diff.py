@@ -1,6 +1,7 @@
 """Two benches."""
 
 import itertools
+import random
 
 import pytest
 
@@ -20,6 +21,16 @@ def test_one_launchs_noise_is_no_change():
     causes = [diff_benches(*pair).details["cause"] for pair in itertools.pairwise(benches)]
     assert causes.count("none") >= 90
     assert causes.count("dcn") == 0
+
+
+def test_rows_that_jump_about_widen_the_margin():
+    """As on a busy machine, where a row's samples agree with each other far better than with another launch's."""
+    dice = random.Random(0)
+    benches = [made_up_bench(stretch=lambda case: dice.lognormvariate(0, 0.3)) for _ in range(30)]
+    causes = [diff_benches(*pair).details["cause"] for pair in itertools.permutations(benches, 2)]
+    assert causes.count("unknown") >= 0.98 * len(causes)
+    assert "none" not in causes
+    assert diff_benches(benches[0], made_up_bench(90)).details["cause"] == "dcn"
 
 
 def test_a_loss_near_the_margin_is_not_cleared():

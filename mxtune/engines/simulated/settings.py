@@ -18,4 +18,4 @@ class SimulatedSettings(Table):
 
     preset: Annotated[str, one_of(PRESETS)] = "v6e"
     noise: Annotated[float, Field(ge=0, le=10, strict=True)] = 1.0
-    slow_hosts: dict[str, Annotated[float, Field(ge=0.001, le=1, strict=True)]] | None = None
+    slow_hosts: dict[str, Annotated[float, Field(ge=0.001, le=1)]] | None = None
