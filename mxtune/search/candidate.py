@@ -15,7 +15,6 @@ from mxtune.search.knowledge import Knowledge
 from mxtune.search.model.posterior import Posterior
 from mxtune.search.ranking import FAILURE_PRICE, ranked
 from mxtune.search.space import Floats, Mask, Settings, distinct_rows
-from mxtune.workload import step_seconds
 
 HELPS = 0.002  # a change helps if it saves this share of the time; no confirmation could show less
 IDLE_PRICE = 0.015  # what a change that does nothing costs its user, as a share of the time. A judgement
@@ -33,21 +32,6 @@ def candidate_setting(known: Knowledge) -> Settings:
     model = known.model.averaged
     best = pruned(known, model, fastest_setting(known, model))
     return best if _margins(known, model, plainest[None], best, LEAST_GAIN)[0] > 0 else plainest
-
-
-def gain_shares(known: Knowledge, setting: Settings) -> dict[str, float]:
-    """Each change's part of the gain: what undoing it alone would cost, scaled so that the parts add up to 1."""
-    space = known.space
-    savings = dict.fromkeys(known.changes(setting, known.sizing.answer), 0.0)
-    if known.model is not None and (setting != space.home).any():
-        means, _ = known.model.averaged.against(undone(space.home, setting), setting)
-        savings.update(zip(space.changes(setting), np.maximum(means, 0).tolist(), strict=True))
-    if known.model is not None and PREMAP.name in savings and 0 not in known.numbers and known.history[0].seconds:
-        # The model has set the starved baseline aside, so premap's part is what the model cannot account for.
-        starved = np.log(max(step_seconds(known.problem.cases, known.history[0].seconds), 1e-12))
-        savings[PREMAP.name] += max(float(starved - known.model.averaged.total_log(space.home[None])[0]), 0)
-    total = sum(savings.values())
-    return {name: saving / total for name, saving in savings.items()} if total else {}
 
 
 def fastest_setting(known: Knowledge, model: Posterior) -> Settings:

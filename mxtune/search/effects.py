@@ -1,4 +1,4 @@
-"""What each varied flag does to each case, as the surrogate sees it."""
+"""What each varied flag does to each case, and its share of the gain, as the model sees them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mxtune.flags.flagset import FlagSet, FlagValue
-from mxtune.search.candidate import candidate_setting
+from mxtune.flags.table import PREMAP
+from mxtune.search.candidate import candidate_setting, undone
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Observation, Problem
+from mxtune.search.space import Settings
+from mxtune.workload import step_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,3 +72,18 @@ def effects(problem: Problem, history: Sequence[Observation], candidate: FlagSet
                 Effect(flag=dimension.name, case=name, reference=dimension.values[reference[column]], points=points)
             )
     return found
+
+
+def gain_shares(known: Knowledge, setting: Settings) -> dict[str, float]:
+    """Each change's part of the gain: what undoing it alone would cost, scaled so that the parts add up to 1."""
+    space = known.space
+    savings = dict.fromkeys(known.changes(setting, known.sizing.answer), 0.0)
+    if known.model is not None and (setting != space.home).any():
+        means, _ = known.model.averaged.against(undone(space.home, setting), setting)
+        savings.update(zip(space.changes(setting), np.maximum(means, 0).tolist(), strict=True))
+    if known.model is not None and PREMAP.name in savings and 0 not in known.numbers and known.history[0].seconds:
+        # The model has set the starved baseline aside, so premap's part is what the model cannot account for.
+        starved = np.log(max(step_seconds(known.problem.cases, known.history[0].seconds), 1e-12))
+        savings[PREMAP.name] += max(float(starved - known.model.averaged.total_log(space.home[None])[0]), 0)
+    total = sum(savings.values())
+    return {name: saving / total for name, saving in savings.items()} if total else {}

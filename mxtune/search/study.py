@@ -10,7 +10,8 @@ from threadpoolctl import ThreadpoolController
 
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.search.candidate import candidate_setting, gain_shares
+from mxtune.search.candidate import candidate_setting
+from mxtune.search.effects import gain_shares
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import PUBLIC_SOURCE, public_winner
 from mxtune.search.mirror import STORAGE_ERRORS, Mirror
