@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL
@@ -19,7 +19,7 @@ from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.locate import Source
 from mxtune.profiles.read import local_copy
-from mxtune.profiles.xplane.excerpt import write_slack_inputs
+from mxtune.profiles.xplane.excerpt import has_slack_planes, write_slack_inputs
 from mxtune.units import MiB
 
 _TIMEOUT = 300
@@ -110,7 +110,9 @@ def head_start(sources: Sequence[Source]) -> AbstractContextManager[XProfRun | N
     path = sources[0].files[0]
     alone = len(sources) == 1 and path.endswith(".pb") and os.path.isfile(path)
     if alone and os.path.getsize(path) >= _WORTH_A_HEAD_START and importlib.util.find_spec("xprof"):
-        return _running(path)
+        with suppress(Unreadable, OSError, EOFError):  # the reader will say what is wrong with it
+            if has_slack_planes(xplane_bytes(path)):
+                return _running(path)
     return nullcontext()
 
 

@@ -63,6 +63,10 @@ def _device_plane(buffer: Buffer, plane: Field) -> bytes:
     return _sized(PLANE, *_kept(buffer, plane, EVENT_METADATA, MAP_VALUE, needed), *lines)
 
 
+def has_slack_planes(buffer: Buffer) -> bool:
+    return {_XPROF_PLANE, HLO_PLANE} <= {plane_name(buffer, plane) for plane in parts(buffer, PLANE)}
+
+
 def write_slack_inputs(buffer: Buffer, file: IO[bytes]) -> None:
     """The first device's transfers, the programs, and the one host event name that XProf looks for."""
     marker = _sized(EVENT_METADATA, bytes([FIRST_FIELD, 1]), _sized(MAP_VALUE, _sized(NAME, b"MegaScale: present")))
