@@ -16,6 +16,7 @@ from mxtune.search.problem import Auto
 from mxtune.search.space import entries
 from mxtune.search.survey import SpaceSurvey, space_notes, survey
 from mxtune.sweep.cost import CLEAR_GAIN, Cost, chips_per_host, confirming_launches, estimate_cost
+from mxtune.sweep.earlier import read_earlier
 from mxtune.sweep.overwriting import overwrite_notes
 from mxtune.sweep.payoff import Payoff, estimate_payoff, payoff_notes
 from mxtune.sweep.wiring import make_engine
@@ -102,6 +103,7 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
     """The plan for the baseline with `flags` merged in. Flags left unset take the newest known libtpu's defaults."""
     sweep = replace(sweep, baseline_flags=sweep.baseline_flags.merged(flags))
     make_engine(sweep)  # it touches nothing, and refuses what the engine could not run
+    read_earlier(sweep)  # which refuses a learn_from that is no run
     slices, baseline = sweep.cluster.slices, sweep.baseline_flags
     cases = tuple(
         CasePlan(case=case, layout=sharding.layout(case, baseline, slices) if case.op else None) for case in sweep.cases

@@ -36,7 +36,7 @@ class MetricError(Exception):
         self.kind, self.host = kind, host
 
 
-class Figure(NamedTuple):
+class MetricMatch(NamedTuple):
     """One match of the metric. `step` is empty where lines do not number their steps."""
 
     case: str
@@ -71,7 +71,7 @@ def own_output(output: str) -> str:
     return RUNTIME_LOG_LINE.sub("", output)
 
 
-def figures_in(text: str, settings: MetricSettings, cases: Sequence[str]) -> Iterator[Figure]:
+def figures_in(text: str, settings: MetricSettings, cases: Sequence[str]) -> Iterator[MetricMatch]:
     """The case that each names may be none of `cases`."""
     group, names_cases, trainer = settings.value_group, settings.names_cases, settings.trainer
     for match in settings.pattern.finditer(text):
@@ -80,7 +80,7 @@ def figures_in(text: str, settings: MetricSettings, cases: Sequence[str]) -> Ite
         exponent = _EXPONENT.match(text, end) if match[group] else None
         printed_unit = _PRINTED_UNITS.get(groups.get("unit") or "")
         hinted = _UNIT_AFTER.match(text, end) or _UNIT_BEFORE.search(text, max(0, start - 40), start)
-        yield Figure(
+        yield MetricMatch(
             case=(groups["case"] or "").strip() if names_cases else cases[0],
             text=(match[group] or "") + (exponent[0] if exponent else ""),
             unit=printed_unit or settings.unit,
@@ -91,9 +91,9 @@ def figures_in(text: str, settings: MetricSettings, cases: Sequence[str]) -> Ite
         )
 
 
-def find_matches(output: str, settings: MetricSettings, cases: Sequence[str]) -> dict[str, list[Figure]]:
+def find_matches(output: str, settings: MetricSettings, cases: Sequence[str]) -> dict[str, list[MetricMatch]]:
     """By case. Where several processes print the same step, the slowest counts."""
-    found: dict[str, dict[str | int, Figure]] = {}
+    found: dict[str, dict[str | int, MetricMatch]] = {}
     for index, figure in enumerate(figures_in(own_output(output), settings, cases)):
         steps = found.setdefault(figure.case, {})
         key = figure.step or index
@@ -101,7 +101,7 @@ def find_matches(output: str, settings: MetricSettings, cases: Sequence[str]) ->
     return {case: list(steps.values()) for case, steps in found.items()}
 
 
-def read_seconds(case: str, figures: Sequence[Figure], skip: int) -> list[float]:
+def read_seconds(case: str, figures: Sequence[MetricMatch], skip: int) -> list[float]:
     """A case's samples. Those skipped may be anything, as a first step's often is."""
     if len(figures) <= skip:
         raise MetricError("no-output", f"skip = {skip} drops all {len(figures)} matches for case {case}; lower it")
@@ -189,7 +189,7 @@ def _note(rule: str, message: str) -> Finding:
 
 
 def _doubt_about_unit(
-    timings: Mapping[str, Timing], figures: Sequence[Figure], settings: MetricSettings, wall_seconds: float | None
+    timings: Mapping[str, Timing], figures: Sequence[MetricMatch], settings: MetricSettings, wall_seconds: float | None
 ) -> Finding | None:
     fix = 'set unit = "ms", "us" or "per_second" under [command]: a rate read as a time makes the slower job win'
     unit_is_assumed = "unit" not in settings.model_fields_set and not settings.trainer
@@ -206,7 +206,7 @@ def _doubt_about_unit(
     return None
 
 
-def _doubt_about_rounding(figures: Sequence[Figure], settings: MetricSettings) -> Finding | None:
+def _doubt_about_rounding(figures: Sequence[MetricMatch], settings: MetricSettings) -> Finding | None:
     trainer, last = settings.trainer, figures[-1].number
     if not trainer or not last or trainer.rounding / last <= _COARSE:
         return None

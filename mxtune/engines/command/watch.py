@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mxtune.engines.command.metric import Figure, figures_in, own_output
+from mxtune.engines.command.metric import MetricMatch, figures_in, own_output
 from mxtune.engines.command.settings import MetricSettings
 from mxtune.engines.output import plain_text
 from mxtune.jobs import Host, Sign
@@ -32,7 +32,7 @@ class _Stream:
         self.unfinished = data[end:][-_LONGEST_LINE:]
         return plain_text(data[:end])
 
-    def count(self, figure: Figure, skip: int) -> None:
+    def count(self, figure: MetricMatch, skip: int) -> None:
         seen = self.seen[figure.case]
         if figure.step not in seen:
             seen.add(figure.step or len(seen))

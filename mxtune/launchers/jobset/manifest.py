@@ -30,14 +30,14 @@ _KUBECTL_BYTES = 18 * MiB  # see docs/benchmarks/many_hosts.md
 
 
 @dataclass(frozen=True, kw_only=True)
-class Submission:
+class JobSetManifest:
     """The JobSet, and what the user's template does in it that they may not expect."""
 
     manifest: Object
     cautions: tuple[str, ...]
 
 
-def build_submission(reservation: Reservation, settings: JobSetSettings, owner: str) -> Submission:
+def build_submission(reservation: Reservation, settings: JobSetSettings, owner: str) -> JobSetManifest:
     """The job's container is the first of its pod's."""
     settings.chips_per_host(reservation.hosts_per_slice)
     template = read_template(settings.pod_template, reservation.folder)
@@ -51,7 +51,7 @@ def build_submission(reservation: Reservation, settings: JobSetSettings, owner: 
     if pods >= _MANY_PODS:
         memory = format_size(math.ceil(pods * _KUBECTL_BYTES / GiB) * GiB)
         cautions.append(f"a kubectl stays open for each of the {pods} pods, so this machine needs about {memory} free")
-    return Submission(manifest=manifest, cautions=tuple(cautions))
+    return JobSetManifest(manifest=manifest, cautions=tuple(cautions))
 
 
 def pod_spec(manifest: Object) -> Object:

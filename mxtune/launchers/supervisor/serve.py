@@ -20,7 +20,7 @@ from collections.abc import Callable
 from . import machine, scratch
 from .masking import Masker, secrets_in
 from .processes import Family, end_all, leftovers
-from .wire import END_SIGNALS, FILE_DATA, OUTPUT, PIECE, Gone, Link, Message
+from .wire import END_SIGNALS, FILE_DATA, OUTPUT, PIECE, DriverLink, Gone, Message
 
 PYTHON, SCRATCH = "\0python\0", "\0scratch\0"
 FLUSH_TIME = 0.5  # for a helper such as tee to pass on the last of the output
@@ -32,7 +32,7 @@ class Refused(Exception):
 
 
 class Supervisor:
-    def __init__(self, link: Link, family: Family, owner: str) -> None:
+    def __init__(self, link: DriverLink, family: Family, owner: str) -> None:
         self._link, self._family, self._owner = link, family, owner
         self._clean = False
         self._output: int | None = None
@@ -167,7 +167,7 @@ def main(owner: str, silence: float, local: bool) -> None:
             os.close(held_by_guard)
             os.setsid()
             family = Family(mark)  # a fork does not inherit the adoption of orphans
-            link = Link(lifeline, silence, patient=local)
+            link = DriverLink(lifeline, silence, patient=local)
             link.tell("hello", platform={} if local else machine.platform_variables(os.environ), **machine.introduce())
             with contextlib.suppress(Gone):
                 Supervisor(link, family, owner).serve()

@@ -64,7 +64,7 @@ class Gone(Exception):
     """The driver has gone, or this supervisor was told to end."""
 
 
-class Link:
+class DriverLink:
     """Standard input and output. Nothing here blocks, so a link that is half dead is noticed."""
 
     def __init__(self, lifeline: int, silence: float, patient: bool) -> None:
