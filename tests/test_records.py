@@ -1,8 +1,10 @@
 """An engine, a launcher and a flag each join mxtune through one record."""
 
 import math
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -16,6 +18,7 @@ from mxtune.launchers.kinds import LAUNCHERS
 from mxtune.results import Measurement, Timing
 from mxtune.tables import Size, Table
 from mxtune.units import MiB
+from tests.support import ROOT
 
 WINDOW = Flag(
     name="megascale_toy_window",
@@ -135,3 +138,9 @@ def test_the_new_tables_are_checked(cli, sweep_file, line, complaint):
     done = cli("sweep", sweep_file)
     assert done.returncode == 2
     assert complaint in done.stderr
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text() for path in (ROOT / "mxtune").rglob("*.py"))
+    counts = Counter(name for source in sources for name in re.findall(r"(?m)^class ([A-Z]\w*)", source))
+    assert [name for name, count in counts.items() if count > 1] == []

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 Fault = Literal["hardware", "network", "cluster", "program", "input", "unknown"]
 
 
-class Cause(NamedTuple):
+class KnownCause(NamedTuple):
     """`meaning` completes a sentence. With `flags_may_matter`, a launch with other flags might have run."""
 
     meaning: str
@@ -21,56 +21,56 @@ _FIND_THE_DIGEST = (
 )
 
 DIGESTS = {
-    "bad-chip": Cause(
+    "bad-chip": KnownCause(
         "a bad TPU chip",
         "hardware",
         "Restart without that host, and report it if it is named more than 3 times. If another host is named each"
         " time, suspect the compiler or a custom kernel; if its PC under `TPU states:` is 0, the input.",
         flags_may_matter=False,
     ),
-    "ici": Cause(
+    "ici": KnownCause(
         "an ICI link within a slice",
         "hardware",
         "Restart on another slice, and report this one if it recurs.",
         flags_may_matter=False,
     ),
-    "network": Cause(
+    "network": KnownCause(
         "the network between slices",
         "network",
         f"Look for a host common to the bad links, as `mxtune bench --links` does. {_IF_FLAGS_ARE_NEW}",
     ),
-    "different-module": Cause(
+    "different-module": KnownCause(
         "hosts running different programs",
         "program",
         "Look for work that only some hosts do, often process 0. Or some hung and the rest went on: `TPU states:` in"
         " the digest shows which.",
     ),
-    "fingerprint-mismatch": Cause(
+    "fingerprint-mismatch": KnownCause(
         "hosts compiling one program differently",
         "program",
         "Compare their flags, settings and versions, and then their HLO dumps (--xla_dump_to).",
     ),
-    "launch-order": Cause(
+    "launch-order": KnownCause(
         "hosts running programs in different orders",
         "program",
         "Read the launch history in the digest, and look for threads that start collectives.",
     ),
-    "input-stall": Cause(
+    "input-stall": KnownCause(
         "input that did not arrive",
         "input",
         "Check the data pipeline there: its access to the data, and whether reads are throttled.",
     ),
-    "not-queued": Cause(
+    "not-queued": KnownCause(
         "a host that queued no program",
         "program",
         "The job is stuck or dead there: get its Python stack, as with py-spy dump.",
     ),
-    "unrecoverable": Cause(
+    "unrecoverable": KnownCause(
         "a worker that halted with an unrecoverable error",
         "unknown",
         f"Read that worker's own log, back from its last line. {_IF_FLAGS_ARE_NEW}",
     ),
-    "unknown": Cause(
+    "unknown": KnownCause(
         "a cause that it could not determine",
         "unknown",
         "Give the logs of all hosts together, to find the one that went silent or first logged `Wait timeout on"
@@ -80,40 +80,40 @@ DIGESTS = {
 
 _READ_BACK = "It mostly follows an earlier fault, so read back in that worker's log, and then retry."
 SLICE_FAILURES = {
-    "CHIP_DRIVER_ERROR": Cause("a chip or an ICI link failed", "hardware", _READ_BACK, flags_may_matter=False),
-    "INIT_ERROR": Cause(
+    "CHIP_DRIVER_ERROR": KnownCause("a chip or an ICI link failed", "hardware", _READ_BACK, flags_may_matter=False),
+    "INIT_ERROR": KnownCause(
         "its ICI could not be set up", "hardware", "Retry, and report the slice if it recurs.", flags_may_matter=False
     ),
-    "START_SESSION": Cause(
+    "START_SESSION": KnownCause(
         "its session did not start",
         "hardware",
         "If a whole cube says so, an ICI link is bad; if one VM does each time, that machine. Move, or report it.",
         flags_may_matter=False,
     ),
-    "WORKER_UNAVAILABLE": Cause(
+    "WORKER_UNAVAILABLE": KnownCause(
         "a worker was lost",
         "cluster",
         "Look for an eviction, a network fault or a lack of host memory there, above all if premap was raised.",
     ),
-    "SW_INJECT_ERROR": Cause("software, such as the runtime, raised an error", "unknown", _READ_BACK),
-    "FLAPPING_TASK_ERROR": Cause(
+    "SW_INJECT_ERROR": KnownCause("software, such as the runtime, raised an error", "unknown", _READ_BACK),
+    "FLAPPING_TASK_ERROR": KnownCause(
         "a task may have restarted too fast", "cluster", "Wait until all tasks have gone, and then retry."
     ),
 }
-OTHER_SLICE_FAILURE = Cause("of a kind that mxtune does not know", "unknown", _READ_BACK)
+OTHER_SLICE_FAILURE = KnownCause("of a kind that mxtune does not know", "unknown", _READ_BACK)
 
-NO_DIGEST = Cause("and these logs hold no digest that says why", "unknown", _FIND_THE_DIGEST)
-OWN_FATAL = Cause("of an error of its own", "unknown", f"Read back from that line in its log. {_IF_FLAGS_ARE_NEW}")
-ECHOED_FATAL = Cause(
+NO_DIGEST = KnownCause("and these logs hold no digest that says why", "unknown", _FIND_THE_DIGEST)
+OWN_FATAL = KnownCause("of an error of its own", "unknown", f"Read back from that line in its log. {_IF_FLAGS_ARE_NEW}")
+ECHOED_FATAL = KnownCause(
     "because another host failed", "unknown", f"Give the logs of all hosts, to find the first. {_FIND_THE_DIGEST}"
 )
-BUSY_TPU = Cause(
+BUSY_TPU = KnownCause(
     "because another process had its TPU",
     "cluster",
     "Retry: a TPU stays busy for some seconds after a job. If it lasts, find who has /dev/vfio open.",
     flags_may_matter=False,
 )
-START_UP = Cause(
+START_UP = KnownCause(
     "of a time-out while waiting for other hosts",
     "cluster",
     "Retry. If it recurs at the start, check that every host started, and can reach the first.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mxtune.diagnose import causes
-from mxtune.diagnose.causes import Cause
+from mxtune.diagnose.causes import KnownCause
 from mxtune.findings import Finding
 from mxtune.masking import mask_text
 from mxtune.naming import counted, name_some
@@ -41,7 +41,7 @@ class Incident:
     """
 
     rule: Literal["hang", "slice-failure", "fatal"]
-    cause: Cause
+    cause: KnownCause
     trouble: Trouble
     reporter: str
     culprits: tuple[Culprit, ...] = ()
@@ -136,7 +136,7 @@ def _deaths(reports: Sequence[_Report], others: Sequence[Incident]) -> list[Inci
     says_more = [report for report in reports if report.trouble.fatal and not _ABORT.search(report.trouble.line)]
     if others or says_more:  # all hosts abort once one has failed
         reports = [each for each in reports if each.trouble.kind != "signal" or not _ABORT.search(each.trouble.line)]
-    groups: dict[tuple[Cause, str], list[_Report]] = defaultdict(list)
+    groups: dict[tuple[KnownCause, str], list[_Report]] = defaultdict(list)
     for report in reports:
         trouble, obstacle = report.trouble, never_started.get(report.host)
         if not trouble.fatal:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from mxtune.errors import InputError
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile, Pipeline
 from mxtune.profiles.shape import JobShape
-from mxtune.workload import COLLECTIVES, DTYPE_BYTES, Case
+from mxtune.workload import COLLECTIVES, DTYPE_BYTES, PERMUTE, Case
 
 _Record = TypeVar("_Record", CollectiveStats, Pipeline)
 _ROUNDING = 0.25  # a worker rounds a case's size to whole rows
@@ -85,7 +85,7 @@ def _notes(profiles: Sequence[HostProfile], merged: list[CollectiveStats], usabl
         notes.append("The profile does not show element types; set dtype where the job's differs.")
     if not slice_count(profiles):
         notes.append("The profile does not show the slice count; set slices if it is not 2.")
-    elif all(each.op == "permute" for each in usable):
+    elif all(each.op == PERMUTE.name for each in usable):
         notes.append("Permutes name only a host's neighbours, so the job may have more slices.")
     if len({profile.slice for profile in profiles if profile.slice}) < (slice_count(profiles) or 2):
         notes.append("Not every host was profiled; set hosts_per_slice if a slice has more.")

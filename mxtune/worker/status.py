@@ -27,7 +27,7 @@ def say(text: str) -> None:
     os.write(1, f"mxtune-worker: {text}\n".encode(errors="backslashreplace"))
 
 
-class Steps(Protocol):
+class StageReporter(Protocol):
     """Where a timing loop reports that it has begun something, or come past a wait for other hosts."""
 
     def begin(self, doing: str) -> None: ...

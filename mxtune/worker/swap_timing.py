@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from mxtune.worker.backend import Backend
 from mxtune.worker.links import Samples
 from mxtune.worker.pairing import Round
-from mxtune.worker.status import Steps
+from mxtune.worker.status import StageReporter
 
 LEAST_PASSES, MOST_PASSES = 7, 15
 _SECONDS = 10.0  # after which no pass beyond the least is begun
@@ -19,7 +19,7 @@ class SwapTimer:
     """
 
     def __init__(
-        self, size: int, backend: Backend, progress: Steps, clock: Callable[[], float] = time.perf_counter
+        self, size: int, backend: Backend, progress: StageReporter, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._size, self._backend, self._progress, self._clock = size, backend, progress, clock
         self._doing = "links"

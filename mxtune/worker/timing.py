@@ -10,7 +10,7 @@ from typing import Any
 from mxtune.worker import links
 from mxtune.worker.backend import Backend, Program
 from mxtune.worker.spec import Pace, Spec, Task
-from mxtune.worker.status import Steps, WorkerError
+from mxtune.worker.status import StageReporter, WorkerError
 from mxtune.worker.swap_timing import SwapTimer
 
 MOST_GROUPS_PER_SAMPLE = 10
@@ -26,7 +26,7 @@ def has_settled(history: Sequence[float], pace: Pace) -> bool:
 
 class TimingLoop:
     def __init__(
-        self, spec: Spec, backend: Backend, progress: Steps, clock: Callable[[], float] = time.perf_counter
+        self, spec: Spec, backend: Backend, progress: StageReporter, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._spec, self._pace, self._backend, self._progress, self._clock = spec, spec.pace, backend, progress, clock
         # A permute can slow what follows it.

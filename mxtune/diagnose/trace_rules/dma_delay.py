@@ -7,6 +7,7 @@ from mxtune.findings import Finding
 from mxtune.flags.table import DMA_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
 from mxtune.units import MiB, format_duration, format_size
+from mxtune.workload import PERMUTE
 
 _SMALLEST = MiB  # below this, no DMA size changes much
 _LARGE_READ = 2 * DMA_SIZE.current_default
@@ -15,7 +16,7 @@ _SHARE_WITH_LARGE_READS, _SHARE = 0.1, 0.5
 
 def _is_delayed(job: Profiled, each: CollectiveStats) -> bool:
     delay = each.pipeline.dma_delay
-    if each.op == "permute" or each.bytes < _SMALLEST or not delay or not job.is_material(per_step(each, delay)):
+    if each.op == PERMUTE.name or each.bytes < _SMALLEST or not delay or not job.is_material(per_step(each, delay)):
         return False
     read, piece = each.pipeline.read_bytes or 0, each.pipeline.send_bytes or 0
     if read >= _LARGE_READ:

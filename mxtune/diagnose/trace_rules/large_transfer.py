@@ -7,6 +7,7 @@ from mxtune.findings import Finding
 from mxtune.flags.table import SHARD_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
 from mxtune.units import format_duration, format_size
+from mxtune.workload import ALL_GATHER, PERMUTE
 
 _LARGE_SEND = 2 * SHARD_SIZE.current_default
 _LITTLE_OVERLAP = 0.25
@@ -15,9 +16,9 @@ _LITTLE_OVERLAP = 0.25
 def _takes_turns(job: Profiled, each: CollectiveStats) -> bool:
     """With one piece for each slice there is no pipeline, whatever happens to overlap."""
     piece, overlap = each.pipeline.send_bytes or 0, each.pipeline.overlap
-    if each.op == "permute" or piece < _LARGE_SEND:
+    if each.op == PERMUTE.name or piece < _LARGE_SEND:
         return False
-    shares = 1 if each.op == "all_gather" else job.slices or 2
+    shares = 1 if each.op == ALL_GATHER.name else job.slices or 2
     return each.bytes < 1.5 * shares * piece or (overlap is not None and overlap < _LITTLE_OVERLAP)
 
 

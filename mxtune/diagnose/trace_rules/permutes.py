@@ -7,6 +7,7 @@ from mxtune.findings import Finding
 from mxtune.flags.table import CHUNK_SIZE
 from mxtune.profiles.host_profile import CollectiveStats
 from mxtune.units import format_duration, format_size
+from mxtune.workload import PERMUTE
 
 _LARGE_CHUNK = 2 * CHUNK_SIZE.current_default  # the default cuts anything this large
 _LITTLE_OVERLAP = 0.25
@@ -25,7 +26,7 @@ def _is_unpipelined(job: Profiled, each: CollectiveStats) -> bool:
 
 
 def unpipelined_permute(job: Profiled) -> Iterator[Finding]:
-    permutes = (each for each in job.collectives if each.op == "permute" and _is_unpipelined(job, each))
+    permutes = (each for each in job.collectives if each.op == PERMUTE.name and _is_unpipelined(job, each))
     costs = {each: per_step(each, each.pipeline.exposed or 0) for each in permutes}
     if not costs:
         return
@@ -44,7 +45,7 @@ def unpipelined_permute(job: Profiled) -> Iterator[Finding]:
 
 def sharding_slip(job: Profiled) -> Iterator[Finding]:
     """Data parallelism across slices needs no permute, and a profile cannot tell a pipeline from a mistake."""
-    permutes = [each for each in job.collectives if each.op == "permute"]
+    permutes = [each for each in job.collectives if each.op == PERMUTE.name]
     moved, total = (sum(each.bytes * each.calls_per_step for each in group) for group in (permutes, job.collectives))
     if moved and moved >= _LEAST_BYTE_SHARE * total:
         costs = {each: per_step(each, each.median_seconds) for each in permutes}

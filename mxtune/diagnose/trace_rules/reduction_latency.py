@@ -7,7 +7,7 @@ from mxtune.findings import Finding
 from mxtune.flags.table import SHARD_SIZE, THRESHOLD
 from mxtune.profiles.host_profile import CollectiveStats
 from mxtune.units import format_duration, format_size
-from mxtune.workload import COLLECTIVES
+from mxtune.workload import ALL_REDUCE, COLLECTIVES, REDUCE_SCATTER
 
 _SMALL_SEND = THRESHOLD.current_default // 2  # the defaults never cut an all-reduce into less
 _SLOWEST_DCN = 100e9 / 8  # bytes a second, for a host
@@ -29,15 +29,15 @@ def _is_cut_small(job: Profiled, each: CollectiveStats) -> bool:
     piece = each.pipeline.send_bytes
     if not piece or piece >= each.bytes:
         return False
-    if each.op == "reduce_scatter":  # it is cut once for each slice whatever the flags
+    if each.op == REDUCE_SCATTER.name:  # it is cut once for each slice whatever the flags
         return piece < _SMALL_SEND and piece * (job.slices or 2) * 2 <= each.bytes
     many_slices = not job.on_cpu and (job.slices or 0) >= 8
-    return each.op == "all_reduce" and (piece <= THRESHOLD.current_default if many_slices else piece < _SMALL_SEND)
+    return each.op == ALL_REDUCE.name and (piece <= THRESHOLD.current_default if many_slices else piece < _SMALL_SEND)
 
 
 def _changes(job: Profiled, worst: CollectiveStats, piece: int) -> dict[str, int]:
     changes = {}
-    if worst.op == "all_reduce":
+    if worst.op == ALL_REDUCE.name:
         wanted = max(4 * piece, 2 * job.size(THRESHOLD), THRESHOLD.current_default)
         changes[THRESHOLD.name] = min(power_below(wanted), THRESHOLD.high)
     if job.slices and piece * job.slices * 2 <= worst.bytes:  # more pieces than slices: the shard size cut these

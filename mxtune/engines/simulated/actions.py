@@ -12,7 +12,7 @@ _HOST = 214748364800000  # what the runtime calls host memory, where a device's 
 
 
 @dataclass(frozen=True)
-class Action:
+class ModelledAction:
     """Times are seconds from the start of a warm call."""
 
     kind: str
@@ -41,7 +41,7 @@ class Call:
         self._hops = 2 if transfer.case.op == "all_reduce" else 1
         self._spread = transfer.seconds - transfer.read - self._hops * transfer.hop - transfer.reduce - transfer.write
 
-    def actions(self) -> list[Action]:
+    def actions(self) -> list[ModelledAction]:
         return [*self._reads(), *self._network(), *self._writes()]
 
     def _sample(self, count: int) -> Iterator[tuple[int, float]]:
@@ -65,24 +65,26 @@ class Call:
         text = f"{self._name}{name}|s{source}->{destination}d|$c{chunk}={self._size(first, end)}"
         return {"buffer_sizes": text, "chunk": chunk}
 
-    def _reads(self) -> Iterator[Action]:
+    def _reads(self) -> Iterator[ModelledAction]:
         source = self._owned if self._transfer.case.op == "all_gather" else range(self._pieces)
         count = self._transfer.layout.dma_reads
         for index, lag in self._sample(count):
             first, end = (source.start + edge * len(source) // count for edge in (index, index + 1))
             stats = self._buffer("", first, end, device_number(self._slice), _HOST)
-            yield Action("DeviceToHost", 0, self._transfer.read + lag * (index > 0), self._size(first, end), stats)
+            yield ModelledAction(
+                "DeviceToHost", 0, self._transfer.read + lag * (index > 0), self._size(first, end), stats
+            )
 
-    def _writes(self) -> Iterator[Action]:
+    def _writes(self) -> Iterator[ModelledAction]:
         transfer = self._transfer
         result = self._owned if transfer.case.op == "reduce_scatter" else range(self._pieces)
         for index, lag in self._sample(len(result)):
             piece = result[index]
             end = transfer.seconds - (self._spread - lag) * (len(result) > 1)
             stats = self._buffer("", piece, piece + 1, _HOST, device_number(self._slice))
-            yield Action("HostToDevice", end - transfer.write, end, self._size(piece, piece + 1), stats)
+            yield ModelledAction("HostToDevice", end - transfer.write, end, self._size(piece, piece + 1), stats)
 
-    def _network(self) -> Iterator[Action]:
+    def _network(self) -> Iterator[ModelledAction]:
         op, start = self._transfer.case.op, self._transfer.read
         if op == "permute":
             for chunk, lag in self._sample(self._pieces):
@@ -114,20 +116,20 @@ class Call:
             piece, peer = divmod(index, self._slices - 1)
             yield self._owned[piece], peer + (peer >= self._slice), lag * (index > 0)
 
-    def _send(self, phase: str, piece: int, peer: int, start: float) -> Action:
+    def _send(self, phase: str, piece: int, peer: int, start: float) -> ModelledAction:
         stats = self._buffer(phase, piece, piece + 1, device_number(self._slice), device_number(peer))
         stats["transfer_destinations"] = str(device_number(peer))
-        return Action("NetworkSend", start, start + self._transfer.hop, self._size(piece, piece + 1), stats)
+        return ModelledAction("NetworkSend", start, start + self._transfer.hop, self._size(piece, piece + 1), stats)
 
-    def _receive(self, phase: str, piece: int, peer: int, sent: float) -> Action:
+    def _receive(self, phase: str, piece: int, peer: int, sent: float) -> ModelledAction:
         stats = self._buffer(phase, piece, piece + 1, device_number(peer), device_number(self._slice))
         stats["transfer_source"] = device_number(peer)
-        return Action("NetworkReceive", 0, sent + self._transfer.hop, self._size(piece, piece + 1), stats)
+        return ModelledAction("NetworkReceive", 0, sent + self._transfer.hop, self._size(piece, piece + 1), stats)
 
-    def _add_up(self, received: Action) -> Action:
+    def _add_up(self, received: ModelledAction) -> ModelledAction:
         size = received.size
         stats: dict[str, Stat] = {
             "compute_operation": "SUM",
             "buffer_sizes": f"input1={size},input2={size},output={size}",
         }
-        return Action("Compute", received.end, received.end + self._transfer.reduce, size, stats)
+        return ModelledAction("Compute", received.end, received.end + self._transfer.reduce, size, stats)

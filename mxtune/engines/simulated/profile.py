@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mxtune.engines.simulated import model
-from mxtune.engines.simulated.actions import Action, Call, device_number
+from mxtune.engines.simulated.actions import Call, ModelledAction, device_number
 from mxtune.engines.simulated.planes import Plane, Stat
 from mxtune.engines.simulated.presets import Preset
 from mxtune.engines.simulated.program import MODULE, HloProgram, Op
@@ -66,7 +66,7 @@ class _Lane:
 
     name: str
     ops: tuple[Op, Op, Op, Op]
-    actions: list[Action]
+    actions: list[ModelledAction]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Clock:
     def after_peers(self, time: float) -> float:
         return self.start + self.wait + time * self.stretch
 
-    def span(self, action: Action, first_send: float) -> tuple[float, float]:
+    def span(self, action: ModelledAction, first_send: float) -> tuple[float, float]:
         start, end = self.after_peers(action.start), self.after_peers(action.end)
         if action.kind == "DeviceToHost":
             return start - self.wait, end - self.wait
@@ -188,7 +188,9 @@ class _Profile:
             self._megascale.add(line, f"{action.kind} END", end, end, stats)
             self._host_events(transfer, action, start, end, hop)
 
-    def _host_events(self, transfer: model.ModelledCall, action: Action, start: float, end: float, hop: float) -> None:
+    def _host_events(
+        self, transfer: model.ModelledCall, action: ModelledAction, start: float, end: float, hop: float
+    ) -> None:
         message: dict[str, Stat] = {"payload_size_bytes": action.size, "duration_us": round(hop * 1e6)}
         if action.kind == "NetworkSend":
             self._host.add(_TRANSPORT, "MegaScale: Communication Transport Send", start, start + _GAP, {})

@@ -17,7 +17,7 @@ from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, SHARD_SIZE, THRESHOLD
 from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import MiB
 from mxtune.worker.emulation.open_runtime.arithmetic import add_into
-from mxtune.worker.emulation.open_runtime.plan import ADD, READ, RECEIVE, SEND, Member, Plan
+from mxtune.worker.emulation.open_runtime.plan import ADD, READ, RECEIVE, SEND, CallPlan, Member
 from mxtune.worker.status import WorkerError
 from mxtune.workload import COLLECTIVES, Case
 from tests.support import ROOT
@@ -45,7 +45,7 @@ flag_sets = st.fixed_dictionaries(
 
 def plans(case, flags, slices):
     members = [Member(rank, 100_000 * (rank + 1)) for rank in range(slices)]
-    return [Plan("N", make_task(case, slices, "emulated"), flags, members, place) for place in range(slices)]
+    return [CallPlan("N", make_task(case, slices, "emulated"), flags, members, place) for place in range(slices)]
 
 
 def follow(plans, inputs):

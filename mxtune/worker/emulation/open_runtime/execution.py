@@ -3,8 +3,8 @@
 import threading
 import time
 
-from mxtune.worker.emulation.open_runtime.plan import ADD, RECEIVE, SEND, Action, Part, Plan
-from mxtune.worker.emulation.open_runtime.pool import Buffer, Bytes
+from mxtune.worker.emulation.open_runtime.plan import ADD, RECEIVE, SEND, Action, CallPlan, Part
+from mxtune.worker.emulation.open_runtime.pool import Bytes, PoolBuffer
 from mxtune.worker.emulation.open_runtime.recorder import MEGASCALE, Recorder, Stats
 
 MODULE = "jit_emulated_step"
@@ -13,11 +13,11 @@ MODULE = "jit_emulated_step"
 class Execution:
     """`source` and `target` are the device's memory. `launch` counts the runs of the plan, alike on all hosts."""
 
-    def __init__(self, plan: Plan, launch: int, source: Bytes, target: Bytes) -> None:
+    def __init__(self, plan: CallPlan, launch: int, source: Bytes, target: Bytes) -> None:
         self.plan, self.launch, self.source, self.target = plan, launch, source, target
         self.began = time.time_ns()
         self.ended = threading.Event()
-        self.buffers: list[Buffer] = []  # held until the call ends
+        self.buffers: list[PoolBuffer] = []  # held until the call ends
         self.results: dict[int, Bytes] = {}
         self.starts = [self.began] * len(plan.actions)
         self._ends = self.starts.copy()
@@ -30,7 +30,7 @@ class Execution:
     def data(self, part: Part) -> Bytes:
         return self.results[part.action][part.offset : part.offset + part.size]
 
-    def hold(self, index: int, buffer: Buffer) -> None:
+    def hold(self, index: int, buffer: PoolBuffer) -> None:
         self.buffers.append(buffer)
         self.results[index] = buffer.data
 
@@ -57,7 +57,7 @@ class Execution:
 
 
 def _add_events(
-    recorder: Recorder, plan: Plan, launch: int, span: tuple[int, int], spans: list[tuple[int, int]]
+    recorder: Recorder, plan: CallPlan, launch: int, span: tuple[int, int], spans: list[tuple[int, int]]
 ) -> None:
     name = f"device_{plan.device}_gid_{plan.name}"
     key: Stats = {"graph_key": f"{name}$l{launch}^i0"}

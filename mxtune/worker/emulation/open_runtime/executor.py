@@ -12,7 +12,7 @@ import numpy as np
 from mxtune.worker.emulation.open_runtime.arithmetic import add_into
 from mxtune.worker.emulation.open_runtime.execution import Execution
 from mxtune.worker.emulation.open_runtime.plan import ADD, READ, RECEIVE, SEND
-from mxtune.worker.emulation.open_runtime.pool import Buffer, Pool
+from mxtune.worker.emulation.open_runtime.pool import Pool, PoolBuffer
 from mxtune.worker.emulation.open_runtime.recorder import Recorder
 from mxtune.worker.emulation.open_runtime.transport import WINDOW, Transport
 from mxtune.worker.emulation.setting import Emulation
@@ -29,7 +29,7 @@ class Executor:
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._reads: deque[_Step] = deque()
         self._expected: dict[str, _Step] = {}
-        self._early: dict[str, Buffer] = {}  # messages for calls that have not started here yet
+        self._early: dict[str, PoolBuffer] = {}  # messages for calls that have not started here yet
         self._unsent: dict[int, deque[_Step]] = defaultdict(deque)  # by peer
         self._under_way: Counter[int] = Counter()
         self._running: set[Execution] = set()
@@ -82,7 +82,7 @@ class Executor:
         np.copyto(call.results[index], call.source[action.at : action.at + action.size])
         self._finish(call, index)
 
-    def _arrived(self, key: str, buffer: Buffer) -> None:
+    def _arrived(self, key: str, buffer: PoolBuffer) -> None:
         if key not in self._expected:
             self._early[key] = buffer
             return

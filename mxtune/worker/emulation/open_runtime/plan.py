@@ -63,7 +63,7 @@ def _edges(task: Task, flags: FlagSet, slices: int) -> list[int]:
     return [*(piece * usual for piece in range(cuts)), case.bytes]
 
 
-class Plan:
+class CallPlan:
     """`members` are in the order of their slices, and this host is the one at `place`."""
 
     def __init__(self, name: str, task: Task, flags: FlagSet, members: Sequence[Member], place: int) -> None:

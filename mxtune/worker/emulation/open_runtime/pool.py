@@ -19,7 +19,7 @@ Room = tuple[int, int]  # a range of the pool
 _ALIGNMENT = 64
 
 
-class Buffer(NamedTuple):
+class PoolBuffer(NamedTuple):
     """`room` is the range that it holds in the pool, or None if it was mapped afresh."""
 
     data: Bytes
@@ -64,24 +64,24 @@ class Pool:
                 self._claimed[key] = self._reserve(size)
             return self._claimed[key]
 
-    def allocate(self, key: str, size: int) -> Buffer:
+    def allocate(self, key: str, size: int) -> PoolBuffer:
         room = self.claim(key, size)
         if room is None:
-            return Buffer(self._map_afresh(size), None)
-        return Buffer(self._memory[room[0] : room[0] + size], room)
+            return PoolBuffer(self._map_afresh(size), None)
+        return PoolBuffer(self._memory[room[0] : room[0] + size], room)
 
-    def admit(self, key: str, message: bytes) -> Buffer:
+    def admit(self, key: str, message: bytes) -> PoolBuffer:
         """A message that has room in the pool is used where gRPC left it. Any other is mapped and copied."""
         data = np.frombuffer(message, np.uint8)
         room = self.claim(key, data.size)
         if room is not None:
-            return Buffer(data, room)
+            return PoolBuffer(data, room)
         fresh = self._map_afresh(data.size)
         with self._recorder.timing("MegaScale: Memory Copy", buffer_size=data.size):
             np.copyto(fresh, data)
-        return Buffer(fresh, None)
+        return PoolBuffer(fresh, None)
 
-    def release(self, buffers: list[Buffer]) -> None:
+    def release(self, buffers: list[PoolBuffer]) -> None:
         """Empties `buffers`, which unmaps the fresh ones."""
         with self._lock:
             for room in sorted(buffer.room for buffer in buffers if buffer.room):

@@ -13,7 +13,7 @@ from mxtune.worker import machine
 from mxtune.worker.emulation.open_runtime.execution import Execution
 from mxtune.worker.emulation.open_runtime.executor import Executor
 from mxtune.worker.emulation.open_runtime.log import start_with_flags
-from mxtune.worker.emulation.open_runtime.plan import Member, Plan
+from mxtune.worker.emulation.open_runtime.plan import CallPlan, Member
 from mxtune.worker.emulation.open_runtime.pool import Pool
 from mxtune.worker.emulation.open_runtime.recorder import Recorder
 from mxtune.worker.emulation.setting import Emulation
@@ -60,7 +60,7 @@ class OpenRuntime:
     def _bind(
         self, name: str, task: Task, ranks: Sequence[int], source: NDArray[Any], target: NDArray[Any]
     ) -> Callable[[], Execution]:
-        plan = Plan(name, task, self._flags, [self._member(rank) for rank in ranks], ranks.index(self._rank))
+        plan = CallPlan(name, task, self._flags, [self._member(rank) for rank in ranks], ranks.index(self._rank))
         transfer_type = task.collective.transfer_type
 
         def start() -> Execution:

@@ -10,7 +10,7 @@ import grpc
 from mxtune.flags.table import PIECE_LIMIT
 from mxtune.worker.emulation.open_runtime.link import SharedLink, wait_until
 from mxtune.worker.emulation.open_runtime.log import log
-from mxtune.worker.emulation.open_runtime.pool import Buffer, Bytes, Pool
+from mxtune.worker.emulation.open_runtime.pool import Bytes, Pool, PoolBuffer
 from mxtune.worker.emulation.open_runtime.recorder import Recorder
 from mxtune.worker.emulation.setting import Emulation
 from mxtune.worker.status import WorkerError
@@ -31,7 +31,12 @@ class Transport:
     """Making it starts this host's server. gRPC's threads call `deliver` with each message's key and buffer."""
 
     def __init__(
-        self, emulation: Emulation, rank: int, pool: Pool, recorder: Recorder, deliver: Callable[[str, Buffer], None]
+        self,
+        emulation: Emulation,
+        rank: int,
+        pool: Pool,
+        recorder: Recorder,
+        deliver: Callable[[str, PoolBuffer], None],
     ) -> None:
         self._emulation, self._pool, self._recorder, self._deliver = emulation, pool, recorder, deliver
         self._stubs: dict[int, Any] = {}
