@@ -98,6 +98,11 @@ def _settings(before: _Side, after: _Side) -> Iterator[Finding]:
                 message=f"It was {old or 'real hardware'}, and is {new or 'real hardware'}.",
                 evidence={"before": old, "after": new},
             )
+    old, new = before.hosts[0].runtime, after.hosts[0].runtime
+    if old and new and old != new:
+        message = f"The emulation's runtime was {old}, and is {new}."
+        evidence = {"before": old, "after": new}
+        yield Finding(rule="setting-changed", severity="note", where="runtime", message=message, evidence=evidence)
 
 
 def _step_change(before: _Side, after: _Side) -> StepChange | None:

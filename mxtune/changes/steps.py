@@ -102,12 +102,15 @@ class StepChange:
         return self.after.step - self.before.step
 
     @property
+    def between_steps(self) -> float:
+        """How far two steps differ anyway."""
+        return math.sqrt(self.before.variance + self.after.variance)
+
+    @property
     def spread(self) -> float:
-        """How far two steps differ anyway, or three standard errors of the change where few steps make that more."""
-        sides = self.before, self.after
-        between_steps = math.sqrt(sum(each.variance for each in sides))
-        error = math.sqrt(sum(each.variance / each.counted.sum() for each in sides))
-        return max(between_steps, 3 * error)
+        """`between_steps`, or three standard errors of the change where few steps make that more."""
+        error = math.sqrt(sum(each.variance / each.counted.sum() for each in (self.before, self.after)))
+        return max(self.between_steps, 3 * error)
 
     @property
     def stands_out(self) -> bool:
@@ -148,8 +151,12 @@ def _compute_sentence(change: StepChange, seconds: float) -> str:
 def find_cause(change: StepChange, noise: LaunchNoise, dcn_differs: bool, all_slices: bool) -> tuple[Cause, str]:
     """The cause, and what to say of it. With `dcn_differs`, sizes or faults show that the DCN's work changed."""
     before, after, total = change.before, change.after, change.seconds
-    if not change.stands_out:
-        return "none", f"That is within the steps' own spread, {format_duration(change.spread)}. {_COMPARE}"
+    spread = change.between_steps if dcn_differs else change.spread  # other evidence makes up for few steps
+    if abs(total) <= spread:
+        within = f"That is within the steps' own spread, {format_duration(round(spread, 6))}"
+        if dcn_differs and _beyond(noise.dcn, before.step, after.step):
+            return "unknown", f"{within}, though the DCN's work changed: profile more steps. {_COMPARE}"
+        return "none", f"{within}. {_COMPARE}"
     like_a_repeat = f"Two launches of one job can differ by that much. {_COMPARE}"
     if abs(total) < noise.least * min(before.step, after.step):
         return "none", like_a_repeat

@@ -9,6 +9,7 @@ from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.locate import SAME_CAPTURE_SECONDS, folder_of, host_of, launch_of, run_time
 
 _ANY_HOST = ("localhost", "trace", "perfetto_trace")  # many hosts of one job may have these names
+_OTHER_PACE = 2  # a ratio of step times that hosts captured a few steps apart do not reach
 
 
 @dataclass
@@ -25,6 +26,11 @@ class _Capture:
             return True
         gap = max(self.window[0], other.window[0]) - min(self.window[1], other.window[1])
         return gap <= SAME_CAPTURE_SECONDS
+
+    def keeps_pace(self, other: "_Capture") -> bool:
+        """A job's hosts wait for each other, so even a straggler's steps take as long as its peers'."""
+        steps = [each.hosts[0].step_seconds or 0.0 for each in (self, other)]
+        return not all(steps) or max(steps) <= _OTHER_PACE * min(steps)
 
     def join(self, other: "_Capture") -> None:
         self.hosts += other.hosts
@@ -51,11 +57,14 @@ def _alone(host: HostProfile) -> _Capture:
     )
 
 
-def _gathered(captures: list[_Capture]) -> list[_Capture]:
+def _gathered(captures: list[_Capture], across_folders: bool = False) -> list[_Capture]:
     gathered: list[_Capture] = []
     for capture in captures:
-        if fitting := next((each for each in gathered if each.fits(capture)), None):
-            fitting.join(capture)
+        fitting = [each for each in gathered if each.fits(capture)]
+        if across_folders:
+            fitting = [each for each in fitting if each.keeps_pace(capture)]
+        if fitting:
+            fitting[0].join(capture)
         else:
             gathered.append(capture)
     return gathered
@@ -70,7 +79,8 @@ def split_runs(profiles: Sequence[HostProfile]) -> list[list[HostProfile]]:
     captures = [capture for hosts in folders.values() for capture in _gathered(hosts)]
     for capture in captures:
         capture.seats = {seat for host in capture.hosts for seat in _seats(host, across_folders=True)}
-    runs = {id(host): number for number, run in enumerate(_gathered(captures)) for host in run.hosts}
+    gathered = _gathered(captures, across_folders=True)
+    runs = {id(host): number for number, run in enumerate(gathered) for host in run.hosts}
     hosts = defaultdict(list)
     for host in profiles:
         hosts[runs.get(id(host), 0)].append(host)

@@ -116,7 +116,7 @@ def headline(result: BenchResult) -> str:
     if judged_rows(result.rows):
         checked.append("the bandwidth is not far below the reference")
     if result.links:
-        checked.append("no host or link stands out")
+        checked.append("no host or link stands out, which none would if most were slow alike")
     return f"No problem found: {', and '.join(checked)}."
 
 

@@ -161,3 +161,26 @@ def test_a_slow_launch_that_profiled_fewer_calls_is_not_called_faster(diff):
     whole = training(Exchange(exposed=100, calls=4), compute=0)
     assert diff(whole, training(Exchange(exposed=250), compute=0)).details["cause"] == "unknown"
     assert diff(whole, training(Exchange(exposed=100), compute=0)).details["cause"] == "dcn"
+
+
+def test_a_new_collective_makes_up_for_few_steps(diff):
+    before = training(paces=(1, 1.15, 0.85))
+    after = training(Exchange("permute", 8 * MiB, exposed=28), GRADIENTS, paces=(1, 0.85, 1.15))
+    diagnosis = diff(before, after)
+    step = diagnosis.details["step"]
+    assert step["after"] - step["before"] < diagnosis.details["spread_seconds"]
+    assert diagnosis.details["cause"] == "dcn"
+
+
+def test_two_runtimes_are_named():
+    diagnosis = diff_paths(str(ROOT / "traces/emulated-healthy"), str(ROOT / "traces/emulated-premap-starved"))
+    assert diagnosis.details["cause"] == "unknown"
+    assert ("setting-changed", "runtime") in [(each.rule, each.where) for each in diagnosis.findings]
+
+
+def test_hosts_at_other_paces_in_other_folders_are_not_one_job(cli):
+    runs = "emulated-straggler", "emulated-cold-start"
+    files = [ROOT / "traces" / run / f"host-{host}.xplane.pb.gz" for host, run in enumerate(runs)]
+    rules = {each["rule"] for each in cli("diagnose", "trace", *files, "--json").json["findings"]}
+    assert "several-runs" in rules
+    assert "straggler" not in rules

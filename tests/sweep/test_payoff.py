@@ -74,7 +74,12 @@ def test_no_payoff_is_made_up(plan):
 
 @pytest.mark.parametrize(
     ("job", "cause"),
-    [('step = "1s"; exposed = "2s"', "longer than step"), ("remaining = 500", '"500h"'), ("step = 0", "job.step")],
+    [
+        ('step = "1s"; exposed = "2s"', "longer than step"),
+        ("remaining = 500", '"500h"'),
+        ("remaining = 500.0", "no unit"),
+        ("step = 0", "job.step"),
+    ],
 )
 def test_a_wrong_job_table_is_one_line(plan, job, cause):
     done = plan(job)
