@@ -40,8 +40,8 @@ HELD_OUT = {
     "queued": Row(held_out.queued, 12, 80, 0.01),
     "scheduled": Row(held_out.scheduled, 20, 30, 0.015),
     "terraced": Row(held_out.terraced, 20, 30, 0.04),
-    "switched-step": Row(held_out.switched_step, 20, 24, 0.08, switches=True),
-    "switched-benchmark": Row(held_out.switched_benchmark, 20, 16, 0.08, switches=True),
+    "switched-step": Row(held_out.switched_step, 20, 12, 0.08, switches=True),
+    "switched-benchmark": Row(held_out.switched_benchmark, 20, 8, 0.08, switches=True),
 }
 DESIGNED = {
     "ruled": Row(search_jobs.ruled, 12, 20, 0.01),

@@ -55,7 +55,7 @@ class ReleasedSearch:
     """It answers as `Search` does. It knows no packs and no earlier runs."""
 
     def __init__(self, problem: Problem) -> None:
-        space = problem.space and {name: _converted(entry, "search.problem") for name, entry in problem.space.items()}
+        space = problem.space and {name: _converted(entry, "search.space") for name, entry in problem.space.items()}
         cases = tuple(_converted(case, "workload") for case in problem.cases)
         released = _converted(problem, "search.problem", cases=cases, space=space, baseline=_flags(problem.baseline))
         self._search = _module("search.study").Search(released)

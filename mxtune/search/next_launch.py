@@ -110,7 +110,8 @@ def _settling(known: Knowledge) -> Settings | None:
     space = known.space
     listed = np.array([name not in RULED_FLAGS for name in space.columns])
     has_unset_switch = any(each.home not in each.explored for each in space.dimensions)
-    if known.model is None or not (space.packs or has_unset_switch):
+    seeks_defaults = has_unset_switch and not space.has_many_switches  # many need every launch for the screening
+    if known.model is None or not (space.packs or seeks_defaults):
         return None
     model = known.model.averaged
     best = fastest_setting(known, model)

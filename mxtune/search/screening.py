@@ -12,7 +12,6 @@ import numpy as np
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.space import Floats, Settings, Space, generator
 
-FEWEST_SWITCHES = 6  # with fewer, the knowledge gradient can find the best combination itself
 RIDGE = 1.0  # the prior counts as one launch
 TRIALS = 2000  # random rows to choose from
 FURTHER_RISK = 0.05  # of a failure, over that of the safest row
@@ -21,9 +20,9 @@ FURTHER_RISK = 0.05  # of a failure, over that of the safest row
 def screened(known: Knowledge, setting: Settings) -> Settings:
     """The setting with its switches set by the design, if there are many."""
     space = known.space
-    columns = [column for column in space.switches if len(space.switches) >= FEWEST_SWITCHES]
-    if not columns:
+    if not space.has_many_switches:
         return setting
+    columns = space.switches
     rng = generator(known.problem.seed, "screening", len(known.history))
     options = np.tile(setting, (TRIALS, 1))
     for column in columns:

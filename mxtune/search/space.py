@@ -34,6 +34,7 @@ Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 POOL_LIMIT = 30_000  # a larger space is sampled, not listed
+MANY_SWITCHES = 6  # from so many, the task is to find the few that act, and not the best combination
 POOL_SAMPLE = 5_000  # the size of that sample
 RULED_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes)  # those that the sharding rule explains
 LAYOUT_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.shapes in ("pieces", "reads"))
@@ -211,6 +212,10 @@ class Space:
         """The columns of the flags that have two values and are in no pack, but for those of the sharding rule."""
         alone = [columns[0] for columns, values in self.factors if len(columns) == 1 and len(values) == 2]
         return [column for column in alone if self.dimensions[column].name not in RULED_FLAGS]
+
+    @property
+    def has_many_switches(self) -> bool:
+        return len(self.switches) >= MANY_SWITCHES
 
     def neighbours(self, setting: Settings) -> Settings:
         """The setting, and all that differ from it in one flag or one pack."""

@@ -83,9 +83,11 @@ class SparseModel:
         self._usual, self._tails = _usual_variances(kernels, fit)
 
         # Unset, a switch is true or false. Any other flag's default may be none of its listed values.
+        # The defaults of many switches are left open: too few launches tell of them, and chains stick on wrong guesses.
+        of_switch = slice(1) if kernels.space.has_many_switches else slice(-2, None)
         dimensions = kernels.space.dimensions
         pairs = zip(dimensions, kernels.readings, strict=True)
-        readings = [places[-2:] if each.is_switch else places for each, places in pairs]
+        readings = [places[of_switch] if each.is_switch else places for each, places in pairs]
         self._first_readings = np.array([places[0] for places in readings])
         self._reading_counts = np.array([len(places) for places in readings])
         self._moves = ["flip", "resize", "flip", "swap", "flip", "noise", "resize"]
