@@ -391,5 +391,5 @@ def test_a_system_that_forbids_namespaces_says_so():
 def test_off_linux_there_is_loopback_and_an_error_that_names_the_alternative(run, monkeypatch):
     monkeypatch.setattr(local.sys, "platform", "darwin")
     assert outputs(run("echo ${JAX_COORDINATOR_BIND_ADDRESS%:*}")) == ["127.0.0.1\n"] * 2
-    with pytest.raises(InputError, match=r'needs Linux; use engine = "simulated"'):
+    with pytest.raises(InputError, match=r'needs Linux; set \[emulated\] runtime = "open"'):
         run("true", private_network=PrivateNetwork())

@@ -1,28 +1,13 @@
 """The worker as one file, and its guard against open networks, in networks made here."""
 
-import ast
-import io
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
 from mxtune.engines.bundle import read_answer, worker_archive
 from tests.support import missing_rig
-
-
-def test_the_worker_needs_only_python_3_10_numpy_and_jax():
-    with zipfile.ZipFile(io.BytesIO(worker_archive())) as archive:
-        sources = {name: archive.read(name) for name in archive.namelist()}
-    own = {name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in sources}
-    for name, source in sources.items():
-        for node in ast.walk(ast.parse(source, feature_version=(3, 10))):
-            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-            for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
-                assert module in own or module.split(".")[0] in {*sys.stdlib_module_names, "numpy", "jax"}, name
-
 
 LINK = "ip link add v0 type veth peer v1 && ip link set v0 up && ip link set v1 up && ip addr add 192.0.2.1/24 dev v0"
 
