@@ -135,6 +135,9 @@ def _settling(known: Knowledge) -> Settings | None:
         is_made = (rng.random((SHORTLIST, 1)) < 0.5) & (move != best)
         options = np.where(is_made, move, options)
     options = options[may_recommend(known, options, untried_parts=True)]
+    is_new = ~(options[:, None] == known.worked).all(axis=2).any(axis=1)
+    if space.packs and is_new.any():  # members may need each other, which no repeat of a part would show
+        options = options[is_new]
     return np.asarray(options[model.against(options, best)[1].argmax()]) if len(options) else None
 
 

@@ -18,7 +18,7 @@ from mxtune.search.mirror import STORAGE_ERRORS, Mirror
 from mxtune.search.premap import premap_notes
 from mxtune.search.problem import Observation, Problem
 from mxtune.search.samplers import FlagSampler, propose
-from mxtune.search.space import LIMITS, Space
+from mxtune.search.space import Space
 
 
 class Search:
@@ -63,10 +63,6 @@ class Search:
     def notes(self) -> list[Finding]:
         known = self._known
         notes = list(premap_notes(self._problem, known.history, known.sizing))
-        if self._problem.space is not None:
-            for name, values in self._spaces(()).left_out().items():
-                message = f"{', '.join(map(str, values))} will not be launched: {LIMITS}"
-                notes.append(Finding(rule="space-limited", severity="note", where=name, message=message))
         for name, (seen, expected) in known.disagreements.items():
             message = f"a profile shows {seen} pieces where the sharding rule gives {expected}; {_FALLBACK}"
             notes.append(Finding(rule="rule-mismatch", severity="note", where=name, message=message))

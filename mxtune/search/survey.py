@@ -11,7 +11,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import HOST_REDUCTION
 from mxtune.naming import counted
 from mxtune.search.problem import Problem
-from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Space, distinct_rows, entries
+from mxtune.search.space import LAYOUT_FLAGS, LIMITS, RULED_FLAGS, Space, distinct_rows, entries
 
 # Most switches do nothing, so they need less than a launch each: 20 launches sort 24 of them in the benchmark.
 LAUNCHES_PER_SWITCH = 0.75
@@ -88,6 +88,10 @@ def space_notes(problem: Problem) -> list[Finding]:
             f" apart; raise search.launches to {advised} or more, or vary fewer flags"
         )
         notes.append(_note("budget-too-small", "search", message, launches=problem.launches, advised=advised))
+    packed = {name for pack in problem.packs for name in pack.flags}
+    for name, values in Space(problem).left_out().items():
+        if problem.space is not None or name in packed:  # the default space is cut to the limits without a word
+            notes.append(_note("space-limited", name, f"{', '.join(map(str, values))} will not be launched: {LIMITS}"))
     unseen = _unseen_flags(problem)
     if unseen:
         message = (

@@ -218,3 +218,16 @@ def test_what_a_templates_command_does_and_the_sweep_does_not_is_offered(plan, t
         assert words in text
     kept = f'{tables}[env]\nA = "1"\n[baseline]\nflags = "--xla_a=1"'
     assert rules(plan(f'{head}setup = "pip install x"', kept, "--json")) == []
+
+
+def test_a_pack_that_the_limits_exclude_is_named(cli, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        """cluster = { engine = "simulated", slices = 2 }
+        case = [{ op = "all_reduce", bytes = "1GiB" }]
+        pack = [{ name = "big", flags = "--megascale_max_reduction_shard_size=1073741824" }]
+        """
+    )
+    findings = cli("plan", tmp_path / "s.toml", "--json").json["findings"]
+    assert [each["where"] for each in findings if each["rule"] == "space-limited"] == [
+        "megascale_max_reduction_shard_size"
+    ]
