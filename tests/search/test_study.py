@@ -10,6 +10,7 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION, SHARD_SIZE, THRESHOLD
 from mxtune.search.problem import SAMPLERS, Choices, Observation, Range
 from mxtune.search.study import Search
+from mxtune.search.survey import space_notes
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case
 from tests.search.helpers import CHUNK, POOL, SHARD, SPARSE, drive, problem
@@ -139,7 +140,7 @@ def test_optuna_dashboard_opens_the_study(tmp_path):
 
 
 def test_values_that_the_limits_exclude_are_noted():
-    (note,) = Search(problem(space={SHARD: Range(MiB, 4 * MiB)})).notes()
+    (note,) = space_notes(problem(space={SHARD: Range(MiB, 4 * MiB)}))
     assert (note.where, note.message.split()[0]) == (SHARD, str(MiB))
 
 
