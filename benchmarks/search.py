@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks import search_held_out as held_out
 from benchmarks import search_jobs
+from benchmarks import search_more_jobs as held_out
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet

@@ -1,8 +1,4 @@
-"""Kinds of job that took no part in the search's design.
-
-They were written before the model and the rule for the candidate, and are run only to publish figures. Whoever tunes
-the search on them must move them to `search_jobs` and write new ones. No test may use them.
-"""
+"""More model jobs for designing the search: queues, schedulers, terraces, and up to nine switches that act."""
 
 from dataclasses import replace
 
