@@ -193,6 +193,18 @@ def test_a_packed_log_is_read_a_stray_file_is_left_out_and_a_crash_counts(cli, t
     assert (done.returncode, "the candidate crashed" in done.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("name", ["7.log", "stdout.txt", "monday.txt"])
+@pytest.mark.parametrize(
+    "line", ["F1229 03:00:00.000000 12 a.cc:3] Check failed: x", "ERROR: Unknown command line flag 'megascale_x'"]
+)
+def test_a_failed_log_is_named_by_its_file(cli, tmp_path, name, line):
+    _, new = write_logs(tmp_path / "old", 5, 3), write_logs(tmp_path / "new", 4, 3)
+    (new / name).write_text(f"{line}\n")
+    findings = compare_logs(cli, tmp_path, "--framework", "maxtext", "--json").json["findings"]
+    [message] = [finding["message"] for finding in findings if finding["rule"] == "candidate-failed"]
+    assert str(new / name) in message
+
+
 @pytest.mark.parametrize(
     ("baseline", "candidate", "more", "words"),
     [
