@@ -33,7 +33,8 @@ class Delivery:
 class Outcome:
     """`flags` is None where libtpu would not start. `assumed_unset` names the variables whose defaults are in them.
 
-    `started_at` is where the file starts a program, if it does.
+    `started_at` is where the file starts a program, if it does. `given_flags` holds the commands that it starts with
+    the variable set, none of which was read.
     """
 
     files: Files
@@ -43,6 +44,7 @@ class Outcome:
     assumed_unset: tuple[str, ...] = ()
     replaced_at: int | None = None
     started_at: int | None = None
+    given_flags: tuple[list[Text], ...] = ()
 
     @property
     def resolved(self) -> bool:
@@ -186,4 +188,5 @@ def follow(path: Path, content: str, kind: FileKind, *, trusted: bool = False) -
         assumed_unset=tuple(sorted(assumed)),
         replaced_at=readings[0].replaced_at,
         started_at=started[-1] if started else None,
+        given_flags=tuple(argv for reading in readings for argv in reading.given_flags),
     )

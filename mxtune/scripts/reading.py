@@ -143,6 +143,7 @@ class Reading:
     reasons: dict[int, str] = field(default_factory=dict)  # for each hole, by origin
     outside_names: dict[int, str] = field(default_factory=dict)  # for the holes that are variables, by origin
     programs: list[list[Text]] = field(default_factory=list)  # the commands that were not looked into
+    given_flags: list[list[Text]] = field(default_factory=list)  # those of them that start with the variable set
     handovers: list[Handover] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     names_read: set[str] = field(default_factory=set)

@@ -18,6 +18,7 @@ from mxtune.flags.table import VARIABLE
 from mxtune.scripts.follow import Delivery, Outcome, follow
 from mxtune.scripts.kinds import FileKind, kind_of
 from mxtune.scripts.text import LONGEST, Text
+from mxtune.scripts.unread import unread_notes, unread_programs
 
 _OTHER_KINDS = re.compile(r"(GNU)?makefile|.*\.(mk|md|rst|toml|ipynb|ps1|bat|cmd|tf)", re.I)
 
@@ -126,9 +127,13 @@ def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
     """What libtpu would get from a script, a Dockerfile, an env file, YAML or Python. The file is never run."""
     data, content, kind = read_script(path)
     outcome = follow(path, content, kind)
-    flags, findings, more = outcome.flags, _saved_wrongly(path, data, kind, outcome), {}
+    flags, findings = outcome.flags, _saved_wrongly(path, data, kind, outcome)
+    more: dict[str, Any] = {}
     if all(finding.severity != "problem" for finding in outcome.findings):
         findings += _unread_program(outcome, kind)
+    findings += unread_notes(outcome)
+    if unread := unread_programs(outcome):
+        more["unread"] = unread
     if ask:
         answers = _answers(outcome.deliveries)
         more["libtpu"] = next(iter(answers.values())).libtpu

@@ -27,7 +27,7 @@ DOCKERFILES = [
     ('ENV @V=@A\nRUN <<EOF\nENV @V=@B\nEOF\nENTRYPOINT ["python", "t.py"]', "A", ""),
     ('ENV @V=@A\nCMD ["sleep", "infinity"]', "A", ""),
     ('RUN python -c "print(1<<shift)"\nENV @V=@A', "A", ""),
-    ('FROM x AS a\nCMD @V=@B python t.py\nFROM a\nENV @V=@A\nENTRYPOINT ["./run"]', "A", ""),
+    ('FROM x AS a\nCMD @V=@B python t.py\nFROM a\nENV @V=@A\nENTRYPOINT ["./run"]', "A", "unresolved"),
     ("ENV @V=@A\nFROM y", "", "flag-ignored:2"),
     ("RUN export @V=@A", "", "flag-ignored:2"),
     ("ARG @V=@A", "", "flag-ignored:2"),
@@ -258,6 +258,40 @@ def test_a_damaged_file_never_crashes_the_reader(tmp_path_factory, sample, cuts)
     except InputError:
         return
     assert json.loads(json.dumps(report))["status"] in ("ok", "problems", "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "unread"),
+    [
+        ("run.sh", "export @V=@A\nbash inner.sh", "inner.sh"),
+        ("run.sh", "export @V=@A\npython prepare.py\nsh -e inner", "inner"),
+        ("run.sh", "@V=@A ./inner --steps 3", "./inner"),
+        ("run.sh", "export @V=@A\nsrun -N 2 inner.sh", "inner.sh"),
+        ("run.sh", "export @V=@A\ntimeout 1h ./inner", "./inner"),
+        ("run.sh", 'export @V=@A\nbash "$DIR/inner.sh"', ".../inner.sh"),
+        ("run.sh", 'export @V=@A\nexec "$@"', "a program that is named at run time"),
+        ("run.sh", "export @V=@A\npython sets.py", "sets.py"),
+        ("run.sh", "export @V=@A\npython -m sets", "sets"),
+        ("Dockerfile", 'FROM x\nENV @V=@A\nCMD ["bash", "inner.sh"]', "inner.sh"),
+        ("job.yaml", "env: [{name: @V, value: '@A'}]\ncommand: [bash, -c, bash inner.sh]", "inner.sh"),
+        ("go.py", f'import os, subprocess\n{SET} = "@A"\nsubprocess.run(["bash", "inner.sh"])', "inner.sh"),
+    ],
+)
+def test_flags_that_are_handed_to_an_unread_script_are_not_called_ok(tmp_path, name, text, unread):
+    written(tmp_path, "sets.py", f'import os\n{SET} = "@B"\n')
+    diagnosis = check(written(tmp_path, name, text + "\n"), "A", "unresolved")
+    assert any(f"this starts {unread}, which was not read" in finding.message for finding in diagnosis.findings)
+    assert unread in diagnosis.details["unread"]
+
+
+def test_a_trainer_is_named_as_unread_and_a_script_that_gets_no_flags_is_not(cli, tmp_path):
+    path = written(tmp_path, "run.sh", "bash setup.sh\nexport @V=@A\npython train.py hook=x.sh\n")
+    assert cli("diagnose", "flags", path, "--json").json["status"] == "ok"
+    assert "Not read, and so taken to leave the flags alone: train.py." in cli("diagnose", "flags", path).stdout
+
+
+def test_a_baseline_may_come_from_a_file_that_starts_another_script(tmp_path):
+    assert flags_from_file(written(tmp_path, "run.sh", "export @V=@A\nbash inner.sh")) == flags_of("A")
 
 
 def test_a_baseline_from_a_script(tmp_path):

@@ -10,6 +10,7 @@ from mxtune.cli.common import Json, show_diagnosis
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS
+from mxtune.naming import name_some
 from mxtune.units import format_size
 
 
@@ -27,6 +28,8 @@ def _summary(details: Mapping[str, Any], conclusive: bool) -> Iterator[str]:
         )
     if names := details.get("assumed_unset"):
         yield f"This takes the file's default for {', '.join(names)}."
+    if programs := details.get("unread"):
+        yield f"Not read, and so taken to leave the flags alone: {name_some(programs)}."
 
 
 def command(

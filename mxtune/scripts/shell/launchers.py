@@ -45,6 +45,10 @@ def is_python(program: str) -> bool:
     return bool(_PYTHON.fullmatch(program))
 
 
+def is_shell(program: str) -> bool:
+    return bool(_SHELL.fullmatch(program))
+
+
 def is_chore(program: str) -> bool:
     return bool(_CHORE.fullmatch(program))
 
@@ -213,6 +217,8 @@ class Launchers:
     def _program_itself(self, argv: list[Text], variables: Environment, given: bool, barrier: str) -> Invocation:
         """`given` is whether its own options set the flags."""
         self.reading.programs.append(argv)
+        if VARIABLE in variables:
+            self.reading.given_flags.append(argv)
         name = _program(argv[0])
         runs_python = _PYTHON.fullmatch(name) and not _PYTHON_CHORE.match(" ".join(word.chars for word in argv[1:3]))
         for before, word in itertools.pairwise(argv):
