@@ -1,6 +1,6 @@
 """A plan, for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mxtune.naming import counted, name_some
 from mxtune.report.terminal import finding_lines, table
@@ -21,7 +21,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield ""
     for label, lines in (
         ("Can matter", _matter(plan)),
-        ("Cannot matter", plan.space.inert),
+        ("Cannot matter", _inert(plan)),
         ("Settings", [f"{plan.space.distinct:,} distinct, of {plan.space.settings:,}"]),
         ("Premap", _premap(plan.premap)),
         ("Launches", _launches(plan)),
@@ -45,11 +45,20 @@ def _row(plan: CasePlan) -> list[str]:
 
 
 def _matter(plan: Plan) -> list[str]:
-    packs = plan.sweep.packs
-    packed = {name for pack in packs for name in pack.flags}
-    lines = [name for name in plan.space.matter if name not in packed]
+    packs = [pack for pack in plan.sweep.packs if pack.name not in plan.space.idle_packs]
+    lines = _outside_packs(plan, plan.space.matter)
     lines += [f"pack {pack.name}: {name_some(pack.flags, 2)}" for pack in packs]
     return lines or ["none of the flags in the space"]
+
+
+def _inert(plan: Plan) -> list[str]:
+    packs = [f"pack {name}: {reason}" for name, reason in plan.space.idle_packs.items()]
+    return _outside_packs(plan, plan.space.inert) + packs
+
+
+def _outside_packs(plan: Plan, names: Iterable[str]) -> list[str]:
+    packed = {name for pack in plan.sweep.packs for name in pack.changes(plan.sweep.baseline_flags)}
+    return [name for name in names if name not in packed]
 
 
 def _premap(premap: PremapPlan) -> list[str]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from mxtune.errors import InputError
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
-from mxtune.flags.table import HOST_REDUCTION
-from mxtune.naming import counted
-from mxtune.search.problem import Problem
+from mxtune.flags.table import HOST_REDUCTION, PREMAP
+from mxtune.naming import counted, name_some
+from mxtune.search.problem import Auto, Problem
 from mxtune.search.space import LAYOUT_FLAGS, LIMITS, RULED_FLAGS, Space, distinct_rows, entries
 
 # Most switches do nothing, so they need less than a launch each: 20 launches sort 24 of them in the benchmark.
@@ -19,10 +20,14 @@ LAUNCHES_PER_SWITCH = 0.75
 
 @dataclass(frozen=True, kw_only=True)
 class SpaceSurvey:
-    """The varied flags that can matter for a workload, those that cannot, and the counts of settings."""
+    """The varied flags that can matter for a workload, those that cannot, and the counts of settings.
+
+    `idle_packs` says, by a pack's name, why it cannot matter. Its members are among the `inert`.
+    """
 
     matter: tuple[str, ...]
     inert: tuple[str, ...]
+    idle_packs: dict[str, str]
     settings: int
     distinct: int
 
@@ -50,15 +55,46 @@ def survey(problem: Problem) -> SpaceSurvey:
     five = Space(replace(problem, space=ruled, packs=()))
     signatures = np.unique(five.signatures(five.pool), return_inverse=True)[1]
     inert = [name for name in LAYOUT_FLAGS if name in five.columns and not _tells_apart(five, name, signatures)]
+    idle = idle_packs(space)
+    inert += [space.dimensions[column].name for name in idle for column in space.packs.get(name, ())]
     others = math.prod(
-        len(values) for columns, values in space.factors if space.dimensions[columns[0]].name not in ruled
+        len(values) for columns, values in space.factors if space.dimensions[columns[0]].name not in (*ruled, *inert)
     )
     return SpaceSurvey(
         matter=tuple(name for name in entries(problem) if name not in inert),
         inert=tuple(inert),
+        idle_packs=idle,
         settings=len(five.pool) * others,
         distinct=(int(signatures.max()) + 1) * others,
     )
+
+
+def idle_packs(space: Space) -> dict[str, str]:
+    """Why each pack that cannot matter cannot, by its name."""
+    reasons = {}
+    for pack in space.problem.packs:
+        columns = space.packs.get(pack.name, [])
+        on = space.pool[(space.pool[:, columns] != space.home[columns]).any(axis=1)]
+        off = on.copy()
+        off[:, columns] = space.home[columns]
+        if all(len(space.dimensions[column].values) == 1 for column in columns):
+            reasons[pack.name] = "the baseline has its values already"
+        elif not len(on):
+            reasons[pack.name] = "the limits keep it out of every launch"
+        elif (space.signatures(on) == space.signatures(off)).all():
+            reasons[pack.name] = "it changes no case's pieces or reads"
+    return reasons
+
+
+def refuse_idle_packs(problem: Problem) -> None:
+    """Raise `InputError` for a sweep of packs that could launch nothing but its baseline."""
+    if not problem.packs or entries(problem).get(PREMAP.name) == Auto():
+        return
+    space = Space(problem)
+    if (space.pool == space.home).all():
+        reasons = name_some(f"{name} ({reason})" for name, reason in idle_packs(space).items())
+        limits = f"; {LIMITS}" if space.left_out() else ""
+        raise InputError(f"no pack can be tried: {reasons}{limits}; change the packs, or list flags under [space]")
 
 
 def advised_launches(problem: Problem) -> int:

@@ -12,6 +12,7 @@ from mxtune.naming import counted
 from mxtune.runs.record import MANIFEST, SWEEP, Purpose, Run, read_run
 from mxtune.runs.store import Store, open_store
 from mxtune.search.space import Space
+from mxtune.search.survey import refuse_idle_packs
 from mxtune.sweep import preflight, wiring
 from mxtune.sweep.arms import candidate_engine, check_candidate
 from mxtune.sweep.conclude import conclude, stopped_for
@@ -33,11 +34,12 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
     """Finish the run in `out`. A comparison has no search, only the confirmation."""
     if purpose.kind == "compare" and sweep.search.confirm < 2:
         raise InputError(f"{name}: search.confirm is {sweep.search.confirm}, too few to compare; set it to 12")
-    if not (out / MANIFEST).exists():
-        _prepare(sweep, _NO_RUN, out, say)  # so that a sweep which cannot start leaves no folder
-        candidate_engine(sweep, purpose)
+    if not (out / MANIFEST).exists():  # so that a sweep which cannot start leaves no folder
         if purpose.kind == "sweep":
+            refuse_idle_packs(sweep.problem())
             read_earlier(sweep)
+        _prepare(sweep, _NO_RUN, out, say)
+        candidate_engine(sweep, purpose)
     try:
         with open_store(out, sweep, name, purpose) as store:
             if store.run.result:
@@ -55,6 +57,7 @@ def run_sweep(sweep: SweepFile, name: str, out: Path, say: Say, purpose: Purpose
 def dry_run(sweep: SweepFile, out: Path) -> str:
     """What the launcher would submit, and what each launch would run."""
     run_id = read_run(out).manifest.id if (out / MANIFEST).exists() else _NO_RUN
+    refuse_idle_packs(sweep.problem())
     _, launcher = _prepare(sweep, run_id, out, lambda message: None)
     return launcher.describe() + describe_setup(sweep) + sweep.engine.describe(sweep.setup())
 

@@ -14,7 +14,7 @@ from mxtune.hosts.budget import MemoryBudget
 from mxtune.launchers.tpus import find_accelerator
 from mxtune.search.problem import Auto
 from mxtune.search.space import entries
-from mxtune.search.survey import SpaceSurvey, space_notes, survey
+from mxtune.search.survey import SpaceSurvey, refuse_idle_packs, space_notes, survey
 from mxtune.sweep.cost import CLEAR_GAIN, Cost, chips_per_host, confirming_launches, estimate_cost
 from mxtune.sweep.earlier import read_earlier
 from mxtune.sweep.overwriting import overwrite_notes
@@ -117,6 +117,7 @@ def plan_sweep(sweep: SweepFile, flags: FlagSet) -> Plan:
         devices_per_host=devices,
         budget=sweep.budget(),
     )
+    refuse_idle_packs(problem)
     space = _survey(sweep, premap)
     cost = estimate_cost(sweep)
     payoff = estimate_payoff(sweep, cost)

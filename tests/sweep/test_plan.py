@@ -231,3 +231,30 @@ def test_a_pack_that_the_limits_exclude_is_named(cli, tmp_path):
     assert [each["where"] for each in findings if each["rule"] == "space-limited"] == [
         "megascale_max_reduction_shard_size"
     ]
+
+
+EXCLUDED = f'[[pack]]\nname = "small"\nflags = "--{SHARD_SIZE.name}=65536 --xla_b=1"\n'
+ALREADY_ON = '[baseline]\nflags = "--xla_a=1"\n[[pack]]\nname = "had"\nflags = "--xla_a=1"\n'
+DEFAULT = f'[[pack]]\nname = "usual"\nflags = "--{DMA_SIZE.name}={DMA_SIZE.default()}"\n'
+
+
+def test_only_packs_that_can_act_are_said_to_matter(plan):
+    inert = f'[[pack]]\nname = "chunks"\nflags = "--{CHUNK_SIZE.name}={MiB}"\n'
+    acts = '[[pack]]\nname = "acts"\nflags = "--xla_c=1"\n'
+    tables = f"[space]\n{GRADIENTS}{EXCLUDED}{ALREADY_ON}{DEFAULT}{inert}{acts}"
+    space = plan(cluster(), tables, "--json").json["space"]
+    assert (space["matter"], space["distinct"]) == (["xla_c"], 2)
+    assert list(space["idle_packs"]) == ["small", "had", "usual", "chunks"]
+    can, cannot = plan(cluster(), tables).stdout.split("Cannot matter")
+    assert can.partition("Can matter")[2].strip() == "pack acts: xla_c"
+    assert "pack small: the limits keep it out of every launch" in cannot
+
+
+@pytest.mark.parametrize("packs", [EXCLUDED, ALREADY_ON, DEFAULT, EXCLUDED + ALREADY_ON])
+def test_a_sweep_with_no_pack_to_try_is_refused_before_it_starts(cli, plan, tmp_path, packs):
+    planned = plan(cluster("simulated"), f"[space]\n{GRADIENTS}{packs}")
+    swept = cli("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "run")
+    for done in (planned, swept):
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert "no pack can be tried" in done.stderr
+    assert not (tmp_path / "run").exists()
