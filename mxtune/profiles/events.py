@@ -92,7 +92,7 @@ class Trace:
     ends: Floats
     name_texts: Sequence[str]
     stats: Mapping[str, Stat]
-    texts: Callable[[Ints], list[str]]  # by code
+    texts: Callable[[Ints], tuple[Ints, list[str]]]  # for each code, an index into the list
     all_stats: Callable[[int], Mapping[str, Any]]  # of a CONFIG or FLOW row
     has_hlo: bool = False
     tpus: int = 0  # how many have a plane
@@ -119,13 +119,11 @@ class Trace:
         labels, indices = np.zeros(len(codes), np.int64), {"": 0}
         if (known := np.flatnonzero(codes >= 0)).size:
             distinct, inverse = np.unique(codes[known], return_inverse=True)
-            found: list[int] = []
+            found = []
             for part in np.split(distinct, range(_TEXTS_AT_ONCE, len(distinct), _TEXTS_AT_ONCE)):
-                texts = self.texts(part)
-                for text in dict.fromkeys(texts):
-                    indices.setdefault(text, len(indices))
-                found += map(indices.__getitem__, texts)
-            labels[known] = np.array(found)[inverse]
+                places, texts = self.texts(part)
+                found.append(np.array([indices.setdefault(text, len(indices)) for text in texts])[places])
+            labels[known] = np.concatenate(found)[inverse]
         return labels, list(indices)
 
     def labels(self, name: str, rows: Ints) -> tuple[Ints, list[str]]:

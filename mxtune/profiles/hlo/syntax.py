@@ -30,7 +30,8 @@ class Instruction:
 
     def attribute(self, key: str) -> str:
         """A one-word attribute, quoted or not; ``""`` if absent."""
-        match = re.search(rf'\b{key}=\\?"?%?([^\s,"\\}}]+)', self.attributes)
+        word = rf"{key}(?<!\w{key})"  # a pattern that starts with plain text is far quicker to seek
+        match = re.search(rf'{word}=\\?"?%?([^\s,"\\}}]+)', self.attributes)
         return match[1] if match else ""
 
     @property

@@ -312,7 +312,7 @@ class _Reader:
             ends=starts + self.decoder.column("durations", np.float64),
             name_texts=self.name_texts,
             stats=self.decoder.stat_columns(),
-            texts=self.buffer.sized_texts,
+            texts=self.buffer.shared_texts,
             all_stats=all_stats,
             has_hlo=has_hlo,
             tpus=tpus,

@@ -22,6 +22,8 @@ _FIRST_WINDOW, _LAST_WINDOW = 16 * KiB, 512 * KiB  # the columns of one window s
 _RESIDENT = 16 * MiB
 _MOST_FIELDS = 2000
 _LONGEST_TEXT = 256 * KiB
+_LONGEST_SHARED = 256
+_HASH_FACTOR, _HASH_BITS = np.uint64(0x9E3779B97F4A7C15), 14
 
 
 def tag(number: int, wire_type: int) -> int:
@@ -54,6 +56,20 @@ class Round(NamedTuple):
     values: Ints
     positions: Ints
     ends: Ints
+
+
+def _first_alike(texts: np.ndarray) -> Ints:
+    """For byte strings of one size, the first that equals each. One whose hash an earlier string took is its own."""
+    width = -(-texts.itemsize // 8)
+    words = texts.astype(f"S{8 * width}").view(np.uint64).reshape(-1, width)
+    hashes = np.zeros(len(texts), np.uint64)
+    for column in words.T:
+        hashes = (hashes ^ hashes >> np.uint64(32) ^ column) * _HASH_FACTOR
+    slots, rows = (hashes >> np.uint64(64 - _HASH_BITS)).astype(np.int64), np.arange(len(texts))
+    owners = np.full(1 << _HASH_BITS, len(texts))
+    np.minimum.at(owners, slots, rows)
+    firsts = owners[slots]
+    return np.where(texts[firsts] == texts, firsts, rows)
 
 
 class Buffer:
@@ -99,15 +115,34 @@ class Buffer:
     def text(self, start: int, end: int) -> str:
         return self.raw[start : min(end, start + _LONGEST_TEXT)].decode("utf-8", "replace")
 
+    def _sized(self, positions: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """The sizes at these positions and where their bodies start, for one part of the file after another."""
+        for part in np.split(positions, np.flatnonzero(np.diff(positions // _RESIDENT)) + 1):
+            yield self.varints(part)
+            self.touch(int(np.ptp(part)) if len(part) else 0)
+
+    def _texts(self, sizes: Ints, starts: Ints) -> list[str]:
+        bounds = zip(starts.tolist(), (starts + np.minimum(sizes, _LONGEST_TEXT)).tolist(), strict=True)
+        return [self.raw[start:end].decode("utf-8", "replace") for start, end in bounds]
+
     def sized_texts(self, positions: Ints) -> list[str]:
         """The texts whose sizes are at these positions."""
-        texts = []
-        for part in np.split(positions, np.flatnonzero(np.diff(positions // _RESIDENT)) + 1):
-            sizes, starts = self.varints(part)
-            bounds = zip(starts.tolist(), (starts + np.minimum(sizes, _LONGEST_TEXT)).tolist(), strict=True)
-            texts += [self.raw[start:end].decode("utf-8", "replace") for start, end in bounds]
-            self.touch(int(np.ptp(part)) if len(part) else 0)
-        return texts
+        return [text for sizes, starts in self._sized(positions) for text in self._texts(sizes, starts)]
+
+    def shared_texts(self, positions: Ints) -> tuple[Ints, list[str]]:
+        """The same, as indices into a list with few repeats. A writer may spell out one text in every event."""
+        indices: list[Ints] = []
+        texts: list[str] = []
+        for sizes, starts in self._sized(positions):
+            firsts = np.arange(len(sizes))
+            for size in np.flatnonzero(np.bincount(sizes[(sizes > 0) & (sizes <= _LONGEST_SHARED)])).tolist():
+                rows = np.flatnonzero(sizes == size)
+                from_each_byte = np.ndarray(len(self.data) - size + 1, f"S{size}", self.data, strides=1)
+                firsts[rows] = rows[_first_alike(from_each_byte[starts[rows]])]
+            is_first = firsts == np.arange(len(sizes))
+            indices.append(len(texts) + np.cumsum(is_first)[firsts] - 1)
+            texts += self._texts(sizes[is_first], starts[is_first])
+        return np.concatenate(indices), texts
 
     def varints(self, at: Ints) -> tuple[Ints, Ints]:
         """`varint` for many positions. Callers check the positions after against their bounds."""

@@ -9,7 +9,7 @@ from mxtune.profiles import formats, limits
 from mxtune.profiles.events import Kind
 from mxtune.profiles.limits import Unreadable
 from mxtune.profiles.summary import summarise
-from mxtune.profiles.xplane import reader
+from mxtune.profiles.xplane import reader, wire
 from mxtune.profiles.xplane.reader import read_xplane
 from mxtune.profiles.xplane.schema import XEvent, XLine, XPlane, XSpace
 from mxtune.profiles.xplane.wire import Buffer
@@ -77,6 +77,22 @@ def test_a_stat_may_have_any_type_and_sit_on_the_metadata(value, on_metadata):
     (plane.event_metadata[1] if on_metadata else event).stats.add(metadata_id=2, **value)
     trace = read(XSpace(planes=[plane]).SerializeToString())
     assert trace.numbers("buffer_size", trace.rows(Kind.COPY)).tolist() == [9000]
+
+
+@settings(max_examples=50)
+@given(st.lists(st.text("ab\0é", max_size=10) | st.sampled_from(["x" * 16, "x" * 15 + "y", "x" * 300]), max_size=60))
+def test_repeated_texts_keep_their_labels_even_where_hashes_collide(texts):
+    plane = copy_plane(1, 2)
+    line = plane.lines.add()
+    for text in texts * 2:
+        line.events.add(metadata_id=1, offset_ps=1).stats.add(metadata_id=2, str_value=text)
+    trace = read(XSpace(planes=[plane]).SerializeToString())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire, "_HASH_BITS", 1)
+        patch.setattr(wire, "_RESIDENT", 500)
+        labels, distinct = trace.labels("buffer_size", trace.rows(Kind.COPY))
+    assert [distinct[label] for label in labels] == texts * 2
+    assert distinct == list(dict.fromkeys(["", *texts]))
 
 
 @pytest.mark.parametrize("stat_id", [0, 1, 16, 200, 2**20])
