@@ -1,6 +1,7 @@
 """From hosts' profiles to findings, and to the tables of hosts and collectives."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from mxtune.profiles.collectives import merge_collectives, slice_count
 from mxtune.profiles.host_profile import CollectiveStats, HostProfile
 from mxtune.profiles.locate import locate
 from mxtune.profiles.read import read_sources
-from mxtune.profiles.slack import Slack, head_start, read_slack
+from mxtune.profiles.slack import Slack, XProf
 from mxtune.results import PremapEvidence
 from mxtune.workload import COLLECTIVES
 
@@ -161,11 +162,10 @@ def diagnose_paths(
     cache: ReadCache | None = None,
 ) -> tuple[list[HostProfile], Diagnosis]:
     """The hosts of one run and their diagnosis, with XProf's slack and stall where it can give them."""
-    sources = locate(paths, hosts)
-    with head_start(sources) as begun:
-        runs = split_runs(read_sources(sources, cache))
+    with closing(XProf(cache or ReadCache())) as xprof:
+        runs = split_runs(read_sources(locate(paths, hosts), cache, on_trace=xprof.begin))
         runs.sort(key=lambda run: not any(Path(host.path).is_relative_to(paths[0]) for host in run))  # `flags` are its
-        slack = read_slack(runs[0], cache, begun)
+        slack = xprof.slack(runs[0])
     profiles = [host for run in runs for host in run]
     return runs[0], diagnose_profiles(
         profiles, flags=flags, budget=profiled_budget(runs[0], ram, reserved), slack=slack

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Trace:
     stats: Mapping[str, Stat]
     texts: Callable[[Ints], tuple[Ints, list[str]]]  # for each code, an index into the list
     all_stats: Callable[[int], Mapping[str, Any]]  # of a CONFIG or FLOW row
-    has_hlo: bool = False
+    write_excerpt: Callable[[IO[bytes]], None] | None = None  # XProf's input. None where the file holds no HLO
     tpus: int = 0  # how many have a plane
     hostnames: tuple[str, ...] = ()
     plane_stats: Mapping[str, Any] = field(default_factory=dict)  # those of `PLANE_STATS`

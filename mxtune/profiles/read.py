@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from subprocess import DEVNULL, PIPE
 
 from mxtune.errors import InputError
 from mxtune.profiles.cache import ReadCache
+from mxtune.profiles.events import Trace
 from mxtune.profiles.formats import read_trace
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
@@ -39,9 +41,12 @@ def local_copy(path: str, cache: ReadCache, stop: threading.Event | None = None)
         yield path
 
 
-def _read_here(path: str) -> HostProfile:
+def _read_here(path: str, on_trace: Callable[[Trace], None] | None = None) -> HostProfile:
     try:
-        return summarise(read_trace(path))
+        trace = read_trace(path)
+        if on_trace:
+            on_trace(trace)
+        return summarise(trace)
     except Unreadable as error:
         return HostProfile(error=str(error))
     except MemoryError:
@@ -120,7 +125,7 @@ def _reader_count(paths: Sequence[str]) -> int:
 class _Readers:
     """Threads fetch hosts ahead of the readers, which are this process alone, or else `count` children."""
 
-    def __init__(self, cache: ReadCache, count: int) -> None:
+    def __init__(self, cache: ReadCache, count: int, read_here: Callable[[str], HostProfile]) -> None:
         self.stop = threading.Event()
         self._cache = cache
         self._children = [_Child() for _ in range(count)] if count > 1 else []
@@ -128,7 +133,7 @@ class _Readers:
         for child in self._children:
             self._free.put(child.read)
         if not self._children:
-            self._free.put(_read_here)
+            self._free.put(read_here)
 
     def close(self) -> None:
         for child in self._children:
@@ -169,9 +174,14 @@ def read_profiles(
     return read_sources(locate(paths, hosts), cache)
 
 
-def read_sources(sources: Sequence[Source], cache: ReadCache | None = None) -> list[HostProfile]:
+def read_sources(
+    sources: Sequence[Source], cache: ReadCache | None = None, on_trace: Callable[[Trace], None] | None = None
+) -> list[HostProfile]:
+    """If there is only one host, `on_trace` is shown its events before they are summarised."""
     count = _reader_count([source.files[0] for source in sources])
-    readers = _Readers(cache or ReadCache(), count)
+    readers = _Readers(
+        cache or ReadCache(), count, partial(_read_here, on_trace=on_trace if len(sources) == 1 else None)
+    )
     if len(sources) == 1:
         profiles = [readers.read(sources[0])]
     else:

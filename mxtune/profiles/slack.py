@@ -6,26 +6,25 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE
 
 from mxtune.profiles.cache import ReadCache
+from mxtune.profiles.events import Kind, Trace
 from mxtune.profiles.formats import xplane_bytes
 from mxtune.profiles.hlo.transfers import op_name
 from mxtune.profiles.host_profile import HostProfile
 from mxtune.profiles.limits import Unreadable
-from mxtune.profiles.locate import Source
 from mxtune.profiles.read import local_copy
-from mxtune.profiles.xplane.excerpt import has_slack_planes, write_slack_inputs
-from mxtune.units import MiB
+from mxtune.profiles.slack_child import EXCERPT, RESULT
+from mxtune.profiles.xplane.reader import read_xplane
 
 _TIMEOUT = 300
-_WORTH_A_HEAD_START = 32 * MiB
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from mxtune.profiles.slack import convert; convert(sys.argv[1])"
-_EXCERPT, _RESULT = "host.xplane.pb", "result.json"
+_FAILURES = (Unreadable, OSError, EOFError, MemoryError, subprocess.SubprocessError, ValueError, LookupError, TypeError)
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from mxtune.profiles.slack_child import convert; convert()"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,74 +66,56 @@ def _rows(table_json: str) -> tuple[SlackRow, ...]:
     return tuple(sorted(rows, key=lambda row: (-row.stall_seconds * row.count, row.name)))
 
 
-def convert(path: str) -> None:
-    """The child's side of `XProfRun`."""
-    from xprof.convert import raw_to_tool_data
+class XProf:
+    """XProf at work on one host: in a scratch folder, since it writes beside its input, and in a child, since bad
+    input can abort it.
+    """
 
-    excerpt = Path(_EXCERPT).absolute()
-    with excerpt.open("wb") as file:
-        write_slack_inputs(xplane_bytes(path), file)
-    data, _ = raw_to_tool_data.xspace_to_tool_data([str(excerpt)], "megascale_stats", {"host": "host"})
-    Path(_RESULT).write_bytes(data.encode() if isinstance(data, str) else data)
+    def __init__(self, cache: ReadCache) -> None:
+        self._cache = cache
+        self._stack = ExitStack()
+        self._run: tuple[subprocess.Popen[bytes], Path] | None = None
 
+    def close(self) -> None:
+        self._run = None
+        self._stack.close()
 
-@dataclass(frozen=True)
-class XProfRun:
-    """XProf at work on one file."""
+    def begin(self, trace: Trace) -> None:
+        """Start on this trace, in place of any other, if it may have slack to show."""
+        self.close()
+        if not trace.write_excerpt or not len(trace.rows(Kind.OP)) or not importlib.util.find_spec("xprof"):
+            return
+        command = [sys.executable, "-c", _CHILD, *map(os.path.abspath, sys.path)]
+        with suppress(Unreadable, OSError):  # the diagnosis stands without XProf
+            scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+            with (scratch / EXCERPT).open("wb") as file:
+                trace.write_excerpt(file)
+            child = subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, cwd=scratch)
+            self._stack.enter_context(child)
+            self._stack.callback(child.kill)
+            self._run = child, scratch
 
-    path: str
-    child: subprocess.Popen[bytes]
-    scratch: Path
+    def _rows_of(self, path: str) -> tuple[SlackRow, ...]:
+        if not self._run:
+            with local_copy(path, self._cache) as local:
+                self.begin(read_xplane(xplane_bytes(local), only_tpu=True))
+        if not self._run:
+            raise OSError("XProf did not start")
+        child, scratch = self._run
+        child.communicate(timeout=_TIMEOUT)  # wakes as the pipe closes, where `wait` would poll
+        return _rows((scratch / RESULT).read_text("utf-8"))
 
-    def rows(self) -> tuple[SlackRow, ...]:
-        self.child.wait(_TIMEOUT)
-        return _rows((self.scratch / _RESULT).read_text("utf-8"))
-
-
-@contextmanager
-def _running(path: str) -> Iterator[XProfRun]:
-    """In a scratch folder, since XProf writes beside its input, and in a child, since bad input can abort it."""
-    command = [sys.executable, "-c", _CHILD, os.path.abspath(path), *map(os.path.abspath, sys.path)]
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, cwd=scratch) as child,
-    ):
+    def slack(self, profiles: Sequence[HostProfile]) -> Slack | None:
+        """Of the host that spends longest in collectives; None unless some profile is a multi-slice TPU's."""
+        fit = [profile for profile in profiles if profile.has_slack_inputs]
+        if not fit:
+            return None
+        host = max(fit, key=lambda host: sum(each.calls_per_step * each.median_seconds for each in host.collectives))
+        if not importlib.util.find_spec("xprof"):
+            return Slack(host=host, why_not="XProf is not installed; pip install 'mxtune[xprof]'")
         try:
-            yield XProfRun(path, child, Path(scratch))
-        finally:
-            child.kill()
-
-
-def head_start(sources: Sequence[Source]) -> AbstractContextManager[XProfRun | None]:
-    """With one large XSpace there is no host to choose, so XProf can work while that is read."""
-    path = sources[0].files[0]
-    alone = len(sources) == 1 and path.endswith(".pb") and os.path.isfile(path)
-    if alone and os.path.getsize(path) >= _WORTH_A_HEAD_START and importlib.util.find_spec("xprof"):
-        with suppress(Unreadable, OSError, EOFError):  # the reader will say what is wrong with it
-            if has_slack_planes(xplane_bytes(path)):
-                return _running(path)
-    return nullcontext()
-
-
-def _rows_of(path: str, cache: ReadCache, begun: XProfRun | None) -> tuple[SlackRow, ...]:
-    if begun and begun.path == path:
-        return begun.rows()
-    with local_copy(path, cache) as local, _running(local) as run:
-        return run.rows()
-
-
-def read_slack(
-    profiles: Sequence[HostProfile], cache: ReadCache | None = None, begun: XProfRun | None = None
-) -> Slack | None:
-    """Of the host that spends longest in collectives; None unless some profile is a multi-slice TPU's."""
-    fit = [profile for profile in profiles if profile.has_slack_inputs]
-    if not fit:
-        return None
-    host = max(fit, key=lambda profile: sum(each.calls_per_step * each.median_seconds for each in profile.collectives))
-    if not importlib.util.find_spec("xprof"):
-        return Slack(host=host, why_not="XProf is not installed; pip install 'mxtune[xprof]'")
-    try:
-        rows = _rows_of(host.path, cache or ReadCache(), begun)
-    except (Unreadable, OSError, EOFError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
-        return Slack(host=host, why_not="XProf could not analyse this profile")
-    return Slack(host=host, rows=rows, why_not=None if rows else "XProf found no DCN collective on the first device")
+            rows = self._rows_of(host.path)
+        except _FAILURES:
+            return Slack(host=host, why_not="XProf could not analyse this profile")
+        why_not = None if rows else "XProf found no DCN collective on the first device"
+        return Slack(host=host, rows=rows, why_not=why_not)

@@ -180,7 +180,7 @@ def summarise(trace: Trace) -> HostProfile:
         has_transport_events=has_transport_events,
         has_tpu=trace.tpus > 0,
         has_device_ops=len(trace.rows(Kind.OP, Kind.OTHER_OP)) > 0,
-        has_slack_inputs=trace.has_hlo and len(ops.rows) > 0,
+        has_slack_inputs=trace.write_excerpt is not None and len(ops.rows) > 0,
         slice=own_slice or None,
         slices=slices,
         devices=devices,

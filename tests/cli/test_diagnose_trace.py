@@ -4,6 +4,7 @@ import csv
 import gzip
 import importlib.util
 import json
+import shutil
 
 import pytest
 
@@ -12,6 +13,7 @@ from mxtune.engines.simulated.profile import Scene, write_profiles
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, PREMAP, SHARD_SIZE, THRESHOLD
 from mxtune.profiles import slack
+from mxtune.profiles.xplane.excerpt import Excerpt
 from mxtune.profiles.xplane.schema import XSpace
 from mxtune.units import GiB, KiB, MiB
 from mxtune.workload import Case
@@ -191,12 +193,26 @@ def test_xprof_gives_slack_and_stall_and_shows_a_hidden_dcn(cli, tmp_path, monke
     assert (row["op"], row["slack_seconds" if hidden else "stall_seconds"]) == ("all_reduce", whole)
     assert ("dcn-hidden" in rules(result), sorted(tmp_path.iterdir())) == (hidden, before)
 
-    whole_file = (
-        "import mxtune.profiles.slack as s; s.write_slack_inputs = lambda data, file: file.write(data.raw); from"
-    )
-    monkeypatch.setattr(slack, "_CHILD", slack._CHILD.replace("from", whole_file))
-    monkeypatch.setattr(slack, "_WORTH_A_HEAD_START", 0)
+    shutil.copy(path, twin := path.with_name(f"twin-of-{path.name}"))
+    assert cli("diagnose", "trace", path, twin, "--json").json["xprof"] == result["xprof"]
+
+    monkeypatch.setattr(Excerpt, "write", lambda _, file: file.write(path.read_bytes()))
     assert cli("diagnose", "trace", path, "--json").json["xprof"] == result["xprof"]
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("failing", ["child", "disk"])
+def test_the_diagnosis_stands_if_xprof_fails(cli, tmp_path, monkeypatch, failing):
+    def fill_disk(*_):
+        raise OSError("No space left on device")
+
+    pytest.importorskip("xprof")
+    if failing == "child":
+        monkeypatch.setattr(slack, "_CHILD", "raise SystemExit(1)")
+    else:
+        monkeypatch.setattr(Excerpt, "write", fill_disk)
+    result = cli("diagnose", "trace", min(model(tmp_path).iterdir()), "--json").json
+    assert (result["xprof"]["why_not"], len(result["collectives"])) == ("XProf could not analyse this profile", 1)
 
 
 def test_without_xprof_the_extra_is_named(cli, no_xprof):

@@ -25,6 +25,7 @@ from mxtune.profiles.events import (
 )
 from mxtune.profiles.intervals import Ints
 from mxtune.profiles.limits import TooLarge, Unreadable
+from mxtune.profiles.xplane.excerpt import Excerpt
 from mxtune.profiles.xplane.metadata import (
     HOSTNAME,
     NAME,
@@ -39,11 +40,10 @@ from mxtune.profiles.xplane.metadata import (
 from mxtune.profiles.xplane.wire import FIRST_FIELD, FIXED64, SIZED, VARINT, Buffer, Field, Stretch, tag
 from mxtune.units import MiB
 
-HLO_PLANE = "/host:metadata"
+_HLO_PLANE = "/host:metadata"
 _TASK_PLANE = "Task Environment"
 
-EVENT, OFFSET = tag(4, SIZED), tag(2, VARINT)
-
+_EVENT, _OFFSET = tag(4, SIZED), tag(2, VARINT)
 _TIMESTAMP = tag(3, VARINT)
 _DURATION, _EVENT_STAT = tag(3, VARINT), tag(4, SIZED)
 _METADATA_STAT = tag(5, SIZED)
@@ -52,8 +52,8 @@ _LARGE = 32 * MiB  # such a file gets a second thread, and lines that no rule us
 _BATCH_EVENTS, _BATCH_BYTES = 16_384, 8 * MiB
 
 
-def line_name(buffer: Buffer, line: Field) -> str:
-    found = (part for part in buffer.walk(line.start, line.end, (EVENT,), OFFSET) if isinstance(part, Field))
+def _line_name(buffer: Buffer, line: Field) -> str:
+    found = (part for part in buffer.walk(line.start, line.end, (_EVENT,), _OFFSET) if isinstance(part, Field))
     return next((buffer.text(part.start, part.end) for part in found if part.tag == NAME), "")
 
 
@@ -174,7 +174,7 @@ class _Decoder:
 
     def _decode(self, plane: _Plane, batch: Ints, first_row: int) -> None:
         starts, ends, kinds, names, lines, entries = batch
-        times = {OFFSET: np.zeros(len(starts)), _DURATION: np.zeros(len(starts))}
+        times = {_OFFSET: np.zeros(len(starts)), _DURATION: np.zeros(len(starts))}
         has_stats = np.isin(kinds, KINDS_WITH_STATS)
         stats = self._metadata_stats(plane, np.flatnonzero(has_stats & (entries >= 0)), entries)
         for found in self.buffer.rounds(starts, ends):
@@ -192,7 +192,7 @@ class _Decoder:
             "kinds": kinds.astype(np.int8),
             "names": names.astype(np.int32),
             "lines": lines.astype(np.int32),
-            "offsets": times[OFFSET],
+            "offsets": times[_OFFSET],
             "durations": np.maximum(times[_DURATION], 0),
             "whole": np.stack([whole + first_row, starts[whole], ends[whole]], axis=1),
         }.items():
@@ -225,14 +225,19 @@ class _Reader:
         self.line_times: list[int] = []
         self.line_planes: list[_Plane] = []
         self.batch: list[Ints] = []
+        self.excerpt = Excerpt(buffer)
 
-    def read_plane(self, found: Outline) -> None:
+    def read_plane(self, whole: Field) -> None:
+        found = outline(self.buffer, whole)
+        if found.name == _HLO_PLANE and found.event_runs:
+            self.excerpt.programs.append(whole)
         if len(self.line_times) + len(found.lines) > limits.LINES:
             raise TooLarge(f"{limits.LINES:,} threads")
         if not found.lines and found.name != _TASK_PLANE:
             return
         first_tpu = not self.has_tpu and bool(TPU_PLANE.fullmatch(found.name))
-        self.has_tpu |= first_tpu
+        if first_tpu:
+            self.has_tpu, self.excerpt.device = True, whole
         plane = _Plane(self.buffer, found, self.name_texts, first_tpu)
         if first_tpu or found.name == _TASK_PLANE:
             values = plane.values(found.stats)
@@ -242,7 +247,7 @@ class _Reader:
         self._send_batch(plane)
 
     def _read_line(self, plane: _Plane, line: Field) -> None:
-        name = line_name(self.buffer, line) if plane.has_steps else ""
+        name = _line_name(self.buffer, line) if plane.has_steps else ""
         line_kind = LINE_KINDS.get(name)
         if plane.on_device:
             wanted = bool(line_kind) or (plane.first_tpu and name == OPS_LINE)
@@ -253,15 +258,22 @@ class _Reader:
             return
         self.line_times.append(0)
         self.line_planes.append(plane)
-        for part in self.buffer.walk(line.start, line.end, (EVENT,), OFFSET):
-            if isinstance(part, Stretch):
-                self.total += len(part.starts)
-                if wanted:
-                    self._select(plane, part, line_kind)
-            elif part.tag == _TIMESTAMP:
-                self.line_times[-1] = part.value
+        for_xprof = plane.first_tpu and (name == OPS_LINE or line_kind == Kind.MODULE)
+        for part in self.buffer.walk(line.start, line.end, (_EVENT,), _OFFSET):
+            if isinstance(part, Field):
+                if part.tag == _TIMESTAMP:
+                    self.line_times[-1] = part.value
+                if for_xprof:
+                    self.excerpt.add_field(line, part)
+                continue
+            self.total += len(part.starts)
+            if wanted:
+                chosen, kinds = self._select(plane, part, line_kind)
+                if for_xprof:
+                    self.excerpt.add_events(line, part, chosen[kinds != Kind.OTHER_OP])
 
-    def _select(self, plane: _Plane, run: Stretch, line_kind: Kind | None) -> None:
+    def _select(self, plane: _Plane, run: Stretch, line_kind: Kind | None) -> tuple[Ints, np.ndarray]:
+        """Adds the wanted events to the batch, and gives their places in the run and their kinds."""
         entries = plane.events.find(run.ids)
         kinds = np.full(len(entries), line_kind) if line_kind else plane.kinds[entries]
         if plane.first_tpu:
@@ -279,6 +291,7 @@ class _Reader:
             self.waiting += len(wanted)
         if self.batch and (self.waiting > _BATCH_EVENTS or run.ends[-1] - self.batch[0][0, 0] > _BATCH_BYTES):
             self._send_batch(plane)
+        return wanted, kinds[wanted]
 
     def _send_batch(self, plane: _Plane) -> None:
         if not self.batch:
@@ -291,7 +304,7 @@ class _Reader:
     def _texts(self, field_tag: int) -> tuple[str, ...]:
         return tuple(self.buffer.text(each.start, each.end) for each in parts(self.buffer, field_tag)[:10])
 
-    def finish(self, has_hlo: bool, tpus: int) -> Trace:
+    def finish(self, tpus: int) -> Trace:
         """Straight from libtpu, host lines count from 1970 and the Megascale plane from the profile's start."""
         self.decoder.wait()
         origin = min((time for time in self.line_times if time > EPOCH_SECONDS * 1e9), default=0)
@@ -314,7 +327,7 @@ class _Reader:
             stats=self.decoder.stat_columns(),
             texts=self.buffer.shared_texts,
             all_stats=all_stats,
-            has_hlo=has_hlo,
+            write_excerpt=self.excerpt.write if self.excerpt.programs else None,
             tpus=tpus,
             hostnames=self._texts(HOSTNAME),
             plane_stats=self.plane_stats,
@@ -327,8 +340,8 @@ def _tpu_number(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-def _read(buffer: Buffer, thread: ThreadPoolExecutor | None) -> Trace:
-    reader, has_hlo = _Reader(buffer, _Decoder(buffer, thread)), False
+def _read(buffer: Buffer, thread: ThreadPoolExecutor | None, only_tpu: bool) -> Trace:
+    reader = _Reader(buffer, _Decoder(buffer, thread))
     planes = [(plane_name(buffer, plane), plane) for plane in parts(buffer, PLANE)]
     if not any(name for name, _ in planes):
         raise Unreadable("it holds no plane of a profile; name an .xplane.pb or a trace JSON")
@@ -336,15 +349,15 @@ def _read(buffer: Buffer, thread: ThreadPoolExecutor | None) -> Trace:
         if reader.has_tpu and len(buffer.raw) > _LARGE:  # only other TPUs are left
             reader.counted_all = False
             break
-        found = outline(buffer, plane)
-        has_hlo |= name == HLO_PLANE and bool(found.event_runs)
-        reader.read_plane(found)
-    return reader.finish(has_hlo, tpus=sum(_tpu_number(name) >= 0 for name, _ in planes))
+        if not only_tpu or name == _HLO_PLANE or TPU_PLANE.fullmatch(name):
+            reader.read_plane(plane)
+    return reader.finish(tpus=sum(_tpu_number(name) >= 0 for name, _ in planes))
 
 
-def read_xplane(buffer: Buffer) -> Trace:
+def read_xplane(buffer: Buffer, *, only_tpu: bool = False) -> Trace:
+    """With `only_tpu`, the planes that `Trace.write_excerpt` does not need are passed over."""
     thread = ThreadPoolExecutor(1)
     try:
-        return _read(buffer, thread if len(buffer.raw) > _LARGE else None)
+        return _read(buffer, thread if len(buffer.raw) > _LARGE else None, only_tpu)
     finally:
         thread.shutdown(cancel_futures=True)

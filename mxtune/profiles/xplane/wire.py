@@ -31,18 +31,20 @@ def tag(number: int, wire_type: int) -> int:
 
 
 class Field(NamedTuple):
-    """One field. `value` is a varint's; `start` and `end` bound the body of any other."""
+    """One field. `value` is a varint's; `start` and `end` bound the body of any other. `head` is at its tag."""
 
     tag: int
     value: int
+    head: int
     start: int
     end: int
 
 
 class Stretch(NamedTuple):
-    """The bodies of consecutive sized fields that share a tag, and field 1 of each."""
+    """The bodies of consecutive sized fields that share a tag, and field 1 of each. `head` is at the first tag."""
 
     tag: int
+    head: int
     starts: Ints
     ends: Ints
     ids: Ints
@@ -110,7 +112,7 @@ class Buffer:
             raise Damaged
         if end > limit:
             raise Damaged("it is cut short") if limit == len(self.raw) else Damaged()
-        return Field(found, value, start, end)
+        return Field(found, value, at, start, end)
 
     def text(self, start: int, end: int) -> str:
         return self.raw[start : min(end, start + _LONGEST_TEXT)].decode("utf-8", "replace")
@@ -218,7 +220,7 @@ class Buffer:
 
     def _run(self, at: int, stop: int, limit: int, second: int) -> Stretch:
         """The records from `at` to about `stop`. A guess counts only if the record before it ends right there."""
-        run_tag = self.raw[at]
+        run_tag, head = self.raw[at], at
         stepped: list[tuple[int, int]] = []
         heads, starts, ends, ids = self._guess(at, stop, limit, second)
         chain_ends = np.append(np.flatnonzero(ends[:-1] != heads[1:]), len(heads) - 1)
@@ -229,15 +231,16 @@ class Buffer:
                 last = chain_ends[chain_ends.searchsorted(first)]
                 taken[first : last + 1], at = True, int(ends[last])
             else:
-                _, _, body, at = self.field(at, limit)
+                *_, body, at = self.field(at, limit)
                 stepped.append((body, at))
         if not taken.all():
             starts, ends, ids = starts[taken], ends[taken], ids[taken]
         if not stepped:
-            return Stretch(run_tag, starts, ends, ids)
+            return Stretch(run_tag, head, starts, ends, ids)
         more_starts, more_ends = np.array(stepped, np.int64).T
         more, places = (more_starts, more_ends, self.ids(more_starts, more_ends)), starts.searchsorted(more_starts)
-        return Stretch(run_tag, *(np.insert(a, places, b) for a, b in zip((starts, ends, ids), more, strict=True)))
+        columns = (np.insert(a, places, b) for a, b in zip((starts, ends, ids), more, strict=True))
+        return Stretch(run_tag, head, *columns)
 
     def _guess(self, at: int, stop: int, limit: int, second: int) -> tuple[Ints, Ints, Ints, Ints]:
         """Heads, bodies and ids, wherever the bytes read: the run's tag, a size, an id or none, and the tag `second`.
