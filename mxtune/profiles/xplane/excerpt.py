@@ -38,16 +38,19 @@ class Excerpt:
         self._ids.update(run.ids[chosen].tolist())
 
     def _records(self, run: Stretch, chosen: Ints) -> bytes:
-        heads = np.append(run.head, run.ends[:-1])  # each record starts where the last one ends
-        bounds = zip(heads[chosen].tolist(), run.ends[chosen].tolist(), strict=True)
+        """The chosen ones, with their tags. Neighbours are copied together."""
+        is_chosen = np.zeros(len(run.ends) + 2, bool)
+        is_chosen[chosen + 1] = True
+        edges = np.append(run.head, run.ends)[is_chosen[1:] != is_chosen[:-1]]  # each starts where the last one ends
+        bounds = edges.reshape(-1, 2).tolist()
         return b"".join([self._buffer.raw[head:end] for head, end in bounds])
 
     def _device_plane(self, plane: Field) -> bytes:
         """With the names of the events that were added, and of no others."""
-        pieces = [_sized(LINE, *line) for line in self._lines.values()]
+        pieces, ids = [_sized(LINE, *line) for line in self._lines.values()], np.array(list(self._ids), np.int64)
         for part in self._buffer.walk(plane.start, plane.end, (EVENT_METADATA,), MAP_VALUE):
             if isinstance(part, Stretch):
-                pieces.append(self._records(part, np.flatnonzero(np.isin(part.ids, list(self._ids)))))
+                pieces.append(self._records(part, np.flatnonzero(np.isin(part.ids, ids))))
             elif part.tag != LINE:
                 pieces.append(self._buffer.raw[part.head : part.end])
         return _sized(PLANE, *pieces)

@@ -101,11 +101,12 @@ class _Plane:
 
     def decode_stats(self, owners: Ints, starts: Ints, ends: Ints) -> Iterator[tuple[str, Stat]]:
         """The stats that the rules use. A text's code is its position in the file."""
-        which = self.stat_numbers[self.stats.find(self.buffer.ids(starts, ends))]
+        ids, rests = self.buffer.ids(starts, ends)
+        which = self.stat_numbers[self.stats.find(ids)]
         wanted = np.flatnonzero(which >= 0)
         owners, which = owners[wanted], which[wanted]
         numbers, codes = np.full(len(wanted), np.nan), np.full(len(wanted), -1)
-        for found in self.buffer.rounds(starts[wanted], ends[wanted]):
+        for found in self.buffer.rounds(rests[wanted], ends[wanted]):
             whole = np.flatnonzero((found.tags == _UINT) | (found.tags == _INT))
             real, text, ref = (np.flatnonzero(found.tags == each) for each in (_DOUBLE, _STRING, _REF))
             numbers[found.rows[whole]] = found.values[whole]
@@ -356,6 +357,8 @@ def _read(buffer: Buffer, thread: ThreadPoolExecutor | None, only_tpu: bool) -> 
 
 def read_xplane(buffer: Buffer, *, only_tpu: bool = False) -> Trace:
     """With `only_tpu`, the planes that `Trace.write_excerpt` does not need are passed over."""
+    # glibc gives freed memory back at once, to be faulted in again, until it has seen a larger block freed.
+    np.empty(2 * _BATCH_BYTES, np.uint8)
     thread = ThreadPoolExecutor(1)
     try:
         return _read(buffer, thread if len(buffer.raw) > _LARGE else None, only_tpu)

@@ -188,15 +188,15 @@ class Buffer:
             rows, at, ends = (rows, after, ends) if going.all() else (rows[going], after[going], ends[going])
         raise TooLarge(f"{_MOST_FIELDS} fields in an event")
 
-    def ids(self, starts: Ints, ends: Ints) -> Ints:
-        """Field 1 of many records. Writers put it first, and leave it out when it is 0."""
-        ids = self.varints(starts + 1)[0]
-        others = np.flatnonzero((self.data.take(starts, mode="clip") != FIRST_FIELD) | (starts == ends))
+    def ids(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+        """Field 1 of many records, and where their other fields start. Writers put it first, or leave it out if 0."""
+        ids, rests = self.varints(starts + 1)
+        others = np.flatnonzero((self.data.take(starts, mode="clip") != FIRST_FIELD) | (rests > ends))
         if others.size:
-            ids[others] = 0
+            ids[others], rests[others] = 0, starts[others]
             for found in self.rounds(starts[others], ends[others]):
                 ids[others[found.rows[found.tags == FIRST_FIELD]]] = found.values[found.tags == FIRST_FIELD]
-        return ids
+        return ids, rests
 
     def walk(self, start: int, end: int, bulk: Container[int] = (), second: int = 0) -> Iterator[Field | Stretch]:
         """A message's fields, in order; those with a tag in `bulk` come in runs.
@@ -238,7 +238,7 @@ class Buffer:
         if not stepped:
             return Stretch(run_tag, head, starts, ends, ids)
         more_starts, more_ends = np.array(stepped, np.int64).T
-        more, places = (more_starts, more_ends, self.ids(more_starts, more_ends)), starts.searchsorted(more_starts)
+        more, places = (more_starts, more_ends, self.ids(more_starts, more_ends)[0]), starts.searchsorted(more_starts)
         columns = (np.insert(a, places, b) for a, b in zip((starts, ends, ids), more, strict=True))
         return Stretch(run_tag, head, *columns)
 
@@ -265,12 +265,16 @@ class Buffer:
         before = ends - 2
         last, found = self.data[1:].take(before, mode="clip"), self.data.take(before, mode="clip")
         found *= last < 0x80
-        values, more = last.astype(np.int64), (found >= 0x80).nonzero()[0]
+        values = last.astype(np.int64)
+        more: Ints | slice = slice(None)
         for _ in range(9):
-            if not more.size:
+            going = found[more] >= 0x80
+            if not going.any():
                 break
-            values[more] = values[more] << 7 | found[more] & 0x7F
-            before[more] = position = before[more] - 1
-            found[more] = byte = self.data.take(position, mode="clip")
-            more = more[byte >= 0x80]
+            if 4 * np.count_nonzero(going) < len(going):  # until then, picking them out costs more than it saves
+                more = going.nonzero()[0] if isinstance(more, slice) else more[going]
+                going = going[going]
+            values[more] = np.where(going, values[more] << 7 | found[more] & 0x7F, values[more])
+            before[more] -= going
+            found[more] = self.data.take(before[more], mode="clip")
         return values, before, found
