@@ -132,6 +132,9 @@ def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
     if all(finding.severity != "problem" for finding in outcome.findings):
         findings += _unread_program(outcome, kind)
     findings += unread_notes(outcome)
+    if not content.strip():
+        message = "the file is empty, so it shows nothing of the job's flags; check that it was saved or copied whole"
+        findings = [Finding(rule="unresolved", severity="note", where=f"{path}:1", message=message)]
     if unread := unread_programs(outcome):
         more["unread"] = unread
     if ask:

@@ -259,7 +259,7 @@ FLAGS_ARRIVE = {
     'export LIBTPU_ARGS="@A"\nexport @V=$LIBTPU_ARGS': "A",
     'XLA_FLAGS="@A"\npython3 t.py': "",
     "# export @V=@A\npython3 t.py": "",
-    "": "",
+    "# nothing yet": "",
 }
 
 FAULTS = [

@@ -290,6 +290,12 @@ def test_a_trainer_is_named_as_unread_and_a_script_that_gets_no_flags_is_not(cli
     assert "Not read, and so taken to leave the flags alone: train.py." in cli("diagnose", "flags", path).stdout
 
 
+@pytest.mark.parametrize("name", ["run.sh", "job.env", "job.yaml", "flags.txt"])
+def test_an_empty_file_is_not_called_ok(tmp_path, name):
+    [finding] = check(written(tmp_path, name, "\n"), "", "unresolved").findings
+    assert "the file is empty" in finding.message
+
+
 def test_a_baseline_may_come_from_a_file_that_starts_another_script(tmp_path):
     assert flags_from_file(written(tmp_path, "run.sh", "export @V=@A\nbash inner.sh")) == flags_of("A")
 
