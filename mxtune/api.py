@@ -174,7 +174,7 @@ def _finish(file: SweepFile, path: Path, out: Path, purpose: Purpose, progress: 
     if not was_finished:
         return result
     message = "nothing was launched, since this run is finished; to measure afresh, name another --out"
-    note = Finding(rule="already-finished", severity="note", where=str(out), message=message)
+    note = Finding.note("already-finished", str(out), message)
     return replace(result, findings=(*result.findings, note))
 
 

@@ -18,15 +18,12 @@ class Finding:
     evidence: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, bool | int | float | str] = field(default_factory=dict)
 
+    @classmethod
+    def note(cls, rule: str, where: str, message: str, /, **evidence: Any) -> "Finding":
+        return cls(rule=rule, severity="note", where=where, message=message, evidence=evidence)
+
     def to_json(self) -> dict[str, Any]:
-        return {
-            "rule": self.rule,
-            "severity": self.severity,
-            "where": self.where,
-            "message": self.message,
-            "evidence": dict(self.evidence),
-            "flags": dict(self.flags),
-        }
+        return {**vars(self), "evidence": dict(self.evidence), "flags": dict(self.flags)}
 
 
 @dataclass(frozen=True, kw_only=True)

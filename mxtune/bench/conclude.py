@@ -85,5 +85,5 @@ def _against_references(result: BenchResult, launch: BenchLaunch) -> BenchResult
         message = "These sizes are too small to say whether the bandwidth is normal; let --sizes reach 256MiB or more."
     else:
         message = f"No ceiling or public figure is known for {result.hardware}; `mxtune diff` compares two benches."
-    note = Finding(rule="no-reference", severity="note", where="table", message=message)
+    note = Finding.note("no-reference", "table", message)
     return replace(result, findings=(*findings, note), conclusive=False)

@@ -62,10 +62,10 @@ def diff_benches(before: BenchResult, after: BenchResult) -> Diagnosis:
     findings += _setting_findings(before, after)
     if not changes:
         message = "The two have no collective and size in common; run them with the same --ops and --sizes."
-        findings.append(Finding(rule="not-comparable", severity="note", where="table", message=message))
+        findings.append(Finding.note("not-comparable", "table", message))
     if margin > _WIDEST_USEFUL:
         message = f"The times jump about so much that one row must take {margin:.1f} times as long to count."
-        findings.append(Finding(rule="noisy-table", severity="note", where="table", message=message))
+        findings.append(Finding.note("noisy-table", "table", message))
     conclusive = bool(changes) and margin <= _WIDEST_USEFUL and "unsure" not in changes.values()
     slower = any(finding.severity == "problem" for finding in findings)
     details = {
@@ -133,10 +133,7 @@ def _op_findings(op: str, rungs: Sequence[_Rung], changes: Sequence[Change]) -> 
         rates = f"{format_rate(old.bus_bandwidth)} to {format_rate(new.bus_bandwidth)} per host"
         figures = f"{format_size(new.bytes)} went from {times}, or {rates}"
         if change == "unsure":
-            rule, message = (
-                "maybe-slower",
-                f"{figures}, which noise might do; run the bench again.",
-            )
+            rule, message = "maybe-slower", f"{figures}, which noise might do; run the bench again."
         else:
             rule, message = f"{change}-collective", f"It is {change} at {sizes}: {figures}."
         yield Finding(
@@ -178,13 +175,8 @@ def _setting_findings(before: BenchResult, after: BenchResult) -> Iterator[Findi
     )
     for name in old | new:
         if old.get(name) != new.get(name):
-            yield Finding(
-                rule="setting-changed",
-                severity="note",
-                where=name,
-                message=f"It was {old.get(name) or 'none'}, and is {new.get(name) or 'none'}.",
-                evidence={"before": old.get(name), "after": new.get(name)},
-            )
+            message = f"It was {old.get(name) or 'none'}, and is {new.get(name) or 'none'}."
+            yield Finding.note("setting-changed", name, message, before=old.get(name), after=new.get(name))
 
 
 def _collectives(

@@ -92,18 +92,18 @@ class _Wording:
                 "Two hosts have one link and nothing to compare it with, so this cannot tell whether it is slow, nor a"
                 " slow host from a slow link. That takes three hosts or more."
             )
-            yield _doubt("one-link", " and ".join(self.hosts), message)
+            yield Finding.note("one-link", " and ".join(self.hosts), message)
         elif slowness.host_bar > _HALF_SPEED:
             message = (
                 f"The swaps varied so much that only a host under {1 / slowness.host_bar:.0%} of the others' rate"
                 " would stand out. Run it again while nothing else uses these hosts."
             )
-            yield _doubt("noisy-links", "links", message)
+            yield Finding.note("noisy-links", "links", message)
         elif mild:
             message = (
                 f"{counted(len(mild), 'link')} looked a little slow, with too few quick partners to check them by."
             )
-            yield _doubt("noisy-links", "links", f"{message} Run it again, or on more hosts.")
+            yield Finding.note("noisy-links", "links", f"{message} Run it again, or on more hosts.")
 
     def _unexplained(self) -> list[Pair]:
         named = set(self.slowness.slow_links())
@@ -122,7 +122,3 @@ class _Wording:
 
     def _against(self, rate: float) -> str:
         return f"{format_rate(rate)}, {rate / self.typical:.0%} of the usual {format_rate(self.typical)}"
-
-
-def _doubt(rule: str, where: str, message: str) -> Finding:
-    return Finding(rule=rule, severity="note", where=where, message=message)

@@ -53,12 +53,12 @@ def below_reference(rows: Sequence[BenchRow], causes: Mapping[str, str], links_t
         advice = "Nothing that the hosts showed of their NICs, kernel settings or premap explains it."
     if not links_timed:
         advice += " One slow host would do this too: --links finds it."
-    yield Finding(
-        rule="below-reference",
-        severity="note",
-        where=", ".join(row.op for row in low),
-        message=f"{' '.join(map(_shortfall, low))} {advice}",
-        evidence={"rows": [{"op": row.op, "bytes": row.bytes} for row in low], "causes": list(causes)},
+    yield Finding.note(
+        "below-reference",
+        ", ".join(row.op for row in low),
+        f"{' '.join(map(_shortfall, low))} {advice}",
+        rows=[{"op": row.op, "bytes": row.bytes} for row in low],
+        causes=list(causes),
     )
 
 

@@ -136,15 +136,12 @@ def collective_findings(pairs: Sequence[CollectivePair]) -> Iterator[Finding]:
     for change, alike in kinds.items():
         first = alike[0]
         others = f" Likewise {name_some(label(pair.latest) for pair in alike[1:])}." if len(alike) > 1 else ""
-        yield Finding(
-            rule=f"{change}-collective" if "-" not in change else change,
-            severity="note",
-            where=label(first.latest),
-            message=_what_changed(first) + others,
-            evidence={
-                "op": first.latest.op,
-                "bytes": first.latest.bytes,
-                "collectives": len(alike),
-                "seconds_per_step": sum(pair.seconds for pair in alike),
-            },
+        yield Finding.note(
+            f"{change}-collective" if "-" not in change else change,
+            label(first.latest),
+            _what_changed(first) + others,
+            op=first.latest.op,
+            bytes=first.latest.bytes,
+            collectives=len(alike),
+            seconds_per_step=sum(pair.seconds for pair in alike),
         )

@@ -66,14 +66,9 @@ def _came_and_went(before: _Side, after: _Side) -> Iterator[Finding]:
             yield replace(finding, message=message, evidence={**finding.evidence, "change": "new"})
     for finding in before.diagnosis.findings:
         if finding.rule not in (*after.rules, *_OF_THE_CAPTURE):
-            yield Finding(
-                rule="finding-gone",
-                severity="note",
-                where=finding.rule,
-                message=f"The earlier profile had this {finding.severity}, at {finding.where}, and the later does"
-                f" not{_unless_blind(after, before)}.",
-                evidence={"rule": finding.rule, "change": "gone"},
-            )
+            had = f"The earlier profile had this {finding.severity}, at {finding.where}"
+            message = f"{had}, and the later does not{_unless_blind(after, before)}."
+            yield Finding.note("finding-gone", finding.rule, message, rule=finding.rule, change="gone")
 
 
 def _limits(before: _Side, after: _Side) -> Iterator[Finding]:
@@ -91,18 +86,12 @@ def _settings(before: _Side, after: _Side) -> Iterator[Finding]:
     for key in ("measured_on", "tpu", "slices"):
         old, new = before.diagnosis.details[key], after.diagnosis.details[key]
         if old != new and (key == "measured_on" or (old and new)):
-            yield Finding(
-                rule="setting-changed",
-                severity="note",
-                where=key,
-                message=f"It was {old or 'real hardware'}, and is {new or 'real hardware'}.",
-                evidence={"before": old, "after": new},
-            )
+            message = f"It was {old or 'real hardware'}, and is {new or 'real hardware'}."
+            yield Finding.note("setting-changed", key, message, before=old, after=new)
     old, new = before.hosts[0].runtime, after.hosts[0].runtime
     if old and new and old != new:
         message = f"The emulation's runtime was {old}, and is {new}."
-        evidence = {"before": old, "after": new}
-        yield Finding(rule="setting-changed", severity="note", where="runtime", message=message, evidence=evidence)
+        yield Finding.note("setting-changed", "runtime", message, before=old, after=new)
 
 
 def _step_change(before: _Side, after: _Side) -> StepChange | None:
@@ -156,7 +145,7 @@ def diff_profiles(before_path: str, after_path: str) -> Diagnosis:
         cause, why = find_cause(change, noise, by_sizes or by_faults, before.has_all_slices and after.has_all_slices)
         message = f"{change.sentence} {why}"
 
-    step = Finding(rule="step-change", severity="note", where="step", message=message, evidence={"cause": cause})
+    step = Finding.note("step-change", "step", message, cause=cause)
     changed = (*collective_findings(pairs), *_came_and_went(before, after), *_settings(before, after))
     return Diagnosis(
         findings=(step, *changed, *_limits(before, after)),

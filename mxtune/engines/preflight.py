@@ -65,19 +65,15 @@ class HostSurvey:
         notes = []
         if hosts := name_some(name for name, report in self.reports.items() if report["has_own_flags"]):
             message = f"launches replace the {VARIABLE} that is set here; put those flags in [baseline] to keep them"
-            notes.append(Finding(rule="overwrites-environment", severity="note", where=hosts, message=message))
+            notes.append(Finding.note("overwrites-environment", hosts, message))
         if self._answer.reason and self.first["has_libtpu"]:
-            notes.append(unchecked(f"the flags went unchecked: {self._answer.reason}"))
+            notes.append(Finding.note("unchecked", "hosts", f"the flags went unchecked: {self._answer.reason}"))
         return tuple(notes)
 
     @property
     def _answer(self) -> Answer:
         answer = self.first["libtpu_answer"]
         return Answer.from_json(json.dumps(answer)) if answer else Answer(libtpu=None)
-
-
-def unchecked(message: str) -> Finding:
-    return Finding(rule="unchecked", severity="note", where="hosts", message=message)
 
 
 def stop_for(failure: Failure) -> MxtuneError:

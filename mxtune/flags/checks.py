@@ -111,14 +111,6 @@ def check_flag(name: str, value: FlagValue) -> None:
 
 def numerics_notes(flags: Iterable[str], where: str) -> list[Finding]:
     """A note for each of these flags that changes a job's results, and not only its speed."""
-    return [
-        Finding(
-            rule="changes-numerics",
-            severity="note",
-            where=where,
-            message=f"--{name} may change the numbers that the job computes; check its loss before you keep the flag",
-            evidence={"flag": name},
-        )
-        for name in flags
-        if changes_numerics(name)
-    ]
+    message = "--{} may change the numbers that the job computes; check its loss before you keep the flag"
+    changing = filter(changes_numerics, flags)
+    return [Finding.note("changes-numerics", where, message.format(name), flag=name) for name in changing]

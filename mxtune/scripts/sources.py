@@ -120,7 +120,7 @@ def _unread_program(outcome: Outcome, kind: FileKind) -> list[Finding]:
         " own files, or the job's log with `mxtune diagnose log`"
     )
     where = outcome.files.where(outcome.started_at or 0)
-    return [Finding(rule="unresolved", severity="note", where=where, message=message)]
+    return [Finding.note("unresolved", where, message)]
 
 
 def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
@@ -134,7 +134,7 @@ def diagnose_file(path: Path, *, ask: bool = False) -> Diagnosis:
     findings += unread_notes(outcome)
     if not content.strip():
         message = "the file is empty, so it shows nothing of the job's flags; check that it was saved or copied whole"
-        findings = [Finding(rule="unresolved", severity="note", where=f"{path}:1", message=message)]
+        findings = [Finding.note("unresolved", f"{path}:1", message)]
     if unread := unread_programs(outcome):
         more["unread"] = unread
     if ask:

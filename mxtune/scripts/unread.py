@@ -32,11 +32,10 @@ def unread_notes(outcome: Outcome) -> list[Finding]:
         elif (program := _python_file(argv)) and _names_the_variable(outcome.files, program):
             doubts[_shown(program), argv[0].at()] = f"names {VARIABLE}, so it may replace it"
     return [
-        Finding(
-            rule="unresolved",
-            severity="note",
-            where=outcome.files.where(origin),
-            message=f"this starts {name}, which was not read and {doubt}; check it too with `mxtune diagnose flags`,"
+        Finding.note(
+            "unresolved",
+            outcome.files.where(origin),
+            f"this starts {name}, which was not read and {doubt}; check it too with `mxtune diagnose flags`,"
             " or the job's log with `mxtune diagnose log`",
         )
         for (name, origin), doubt in doubts.items()

@@ -46,7 +46,7 @@ def gather(run: Run, folder: Path, flags: FlagSet) -> Evidence:
         try:
             profiles = read_profiles([folder / "plugins"])
         except InputError as error:
-            findings.append(Finding(rule="trace-unreadable", severity="note", where=folder.name, message=str(error)))
+            findings.append(Finding.note("trace-unreadable", folder.name, str(error)))
         else:
             libtpu = run.manifest.versions.get("libtpu")
             findings += trace_rules.diagnose_profiles(profiles, flags=flags, budget=budget, libtpu=libtpu).findings
@@ -65,11 +65,10 @@ def gather(run: Run, folder: Path, flags: FlagSet) -> Evidence:
 
 
 def _never_started(logs: Sequence[HostLog], slices: int) -> Finding:
-    return Finding(
-        rule="not-multislice",
-        severity="note",
-        where=name_some(log.name for log in logs if log.starts),
-        message=f"MegaScale never started, though libtpu did, so the job did not run as {slices} slices and its DCN"
+    return Finding.note(
+        "not-multislice",
+        name_some(log.name for log in logs if log.starts),
+        f"MegaScale never started, though libtpu did, so the job did not run as {slices} slices and its DCN"
         " flags did not act; check that it gets MEGASCALE_NUM_SLICES and MEGASCALE_COORDINATOR_ADDRESS",
     )
 

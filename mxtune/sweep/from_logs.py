@@ -151,11 +151,10 @@ def _with_every_case(outcome: Measurement | Failure, cases: Sequence[Case]) -> M
 
 def _left_out(launches: Sequence[ArmLaunch]) -> list[Finding]:
     return [
-        Finding(
-            rule="log-left-out",
-            severity="note",
-            where=f"{launch.name} ({launch.arm})",
-            message=f"this launch gives no time ({launch.outcome.kind}): {launch.outcome.message}",
+        Finding.note(
+            "log-left-out",
+            f"{launch.name} ({launch.arm})",
+            f"this launch gives no time ({launch.outcome.kind}): {launch.outcome.message}",
         )
         for launch in launches
         if isinstance(launch.outcome, Failure) and not launch.counted
@@ -164,12 +163,11 @@ def _left_out(launches: Sequence[ArmLaunch]) -> list[Finding]:
 
 def _order_note() -> Finding:
     order = arms(_ADVISED)
-    return Finding(
-        rule="order-unknown",
-        severity="note",
-        where="logs",
-        message="mxtune did not choose the order of these launches or their hosts, so drift may pass for a gain or a"
+    return Finding.note(
+        "order-unknown",
+        "logs",
+        "mxtune did not choose the order of these launches or their hosts, so drift may pass for a gain or a"
         f" loss. Fix their number beforehand, at least {FEWEST_OF_ARM} of each, and submit them in this order:"
         f" {', '.join(order)}",
-        evidence={"order": order},
+        order=order,
     )

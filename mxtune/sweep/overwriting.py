@@ -43,9 +43,8 @@ def _lost_notes(sweep: SweepFile, replaced: Sequence[str]) -> list[Finding]:
         losses.append(f"its set-up lines are lost; to keep them, write setup = {setup} under [cluster]")
     if VARIABLE in script.dropped and not sweep.baseline_flags:
         losses.append(f"its {VARIABLE} is lost; put those flags under [baseline]")
-    message = "the template's command is replaced, so {}"
     return [
-        Finding(rule="command-replaced", severity="note", where=sweep.launcher.name, message=message.format(loss))
+        Finding.note("command-replaced", sweep.launcher.name, f"the template's command is replaced, so {loss}")
         for loss in losses
     ]
 
@@ -54,7 +53,7 @@ def _blank_notes(where: str, command: str) -> list[Finding]:
     """For what `mxtune init` could not write, or would not."""
     message = "{} stands for a value that `mxtune init` left out; put that in its place"
     return [
-        Finding(rule="not-filled-in", severity="note", where=where, message=message.format(blank))
+        Finding.note("not-filled-in", where, message.format(blank))
         for blank in (MASK, "${UNKNOWN}")
         if blank in command
     ]
@@ -69,7 +68,7 @@ def _command_notes(sweep: SweepFile, settings: CommandSettings) -> list[Finding]
 
     def note(rule: str, place: str, message: str) -> Finding:
         where = _COMMAND if place.startswith(f"{folder / _COMMAND}:") else place
-        return Finding(rule=rule, severity="note", where=where, message=message)
+        return Finding.note(rule, where, message)
 
     replaces = (
         f"the job replaces or drops {VARIABLE} here, so no launch would get the sweep's flags; "

@@ -87,4 +87,4 @@ def estimate_payoff(sweep: SweepFile, cost: Cost) -> Payoff | None:
 def payoff_notes(payoff: Payoff | None) -> list[Finding]:
     if payoff is None or payoff.why_not is None:
         return []
-    return [Finding(rule="do-not-sweep", severity="note", where="job", message=f"do not sweep: {payoff.why_not}")]
+    return [Finding.note("do-not-sweep", "job", f"do not sweep: {payoff.why_not}")]

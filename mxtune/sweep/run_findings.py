@@ -73,12 +73,13 @@ def _repeats(launches: Iterable[Launch]) -> Iterator[Finding]:
         if launch.counted or failure is None:
             continue
         what = "was lost to the cluster" if failure.blameless else f"failed ({failure.kind})"
-        yield Finding(
-            rule="launch-repeated",
-            severity="note",
-            where=f"launch {launch.number} ({launch.role})",
-            message=f"it {what}, and was repeated: {failure.message}",
-            evidence={"launch": launch.number, "kind": failure.kind, "blameless": failure.blameless},
+        yield Finding.note(
+            "launch-repeated",
+            f"launch {launch.number} ({launch.role})",
+            f"it {what}, and was repeated: {failure.message}",
+            launch=launch.number,
+            kind=failure.kind,
+            blameless=failure.blameless,
         )
 
 
@@ -133,4 +134,4 @@ def _caveats(run: Run, measured: Sequence[Launch]) -> Iterator[Finding]:
 
 
 def _note(rule: str, message: str) -> Finding:
-    return Finding(rule=rule, severity="note", where="sweep", message=message)
+    return Finding.note(rule, "sweep", message)

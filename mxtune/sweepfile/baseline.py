@@ -32,7 +32,7 @@ def for_all_hosts(flags: FlagSet, where: str) -> Noted:
         f"left out {', '.join(f'--{name}' for name in names)}: such flags give one host's place in one launch, and"
         " each host gets its own from the launcher. If your script sets them, keep those lines beside mxtune's flags"
     )
-    note = Finding(rule="per-host-flags", severity="note", where=where, message=message, evidence={"flags": names})
+    note = Finding.note("per-host-flags", where, message, flags=names)
     return flags.without(names), (note,)
 
 

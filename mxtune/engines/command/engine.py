@@ -17,8 +17,9 @@ from mxtune.engines.command.watch import Watch
 from mxtune.engines.failures import PIECE_TOO_LARGE, classify, hidden_failure, host_failure
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.output import read_output
-from mxtune.engines.preflight import SurveyError, survey_hosts, unchecked
+from mxtune.engines.preflight import SurveyError, survey_hosts
 from mxtune.errors import InputError
+from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.jobs import PYTHON, SCRATCH, Cluster, Host, Job, JobResult, Process
 from mxtune.masking import mask_text, mask_words
@@ -61,7 +62,8 @@ class CommandEngine:
         try:
             survey = survey_hosts(self._setup, cluster, offered, folder, python=program if is_python else PYTHON)
         except SurveyError as error:
-            return Inventory(findings=(unchecked(f"the job's jax and libtpu went unchecked: {error}"),))
+            message = f"the job's jax and libtpu went unchecked: {error}"
+            return Inventory(findings=(Finding.note("unchecked", "hosts", message),))
         versions = survey.versions()
         self._libtpu = versions.get("libtpu")
         survey.require_flags_accepted()

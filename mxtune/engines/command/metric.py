@@ -184,10 +184,6 @@ def _explain_missing(case: str, hosts: Sequence[Printed], settings: MetricSettin
     return f"the job ended well, but nothing that it printed {sought}; {fix}"
 
 
-def _note(rule: str, message: str) -> Finding:
-    return Finding(rule=rule, severity="note", where="metric", message=message)
-
-
 def _doubt_about_unit(
     timings: Mapping[str, Timing], figures: Sequence[MetricMatch], settings: MetricSettings, wall_seconds: float | None
 ) -> Finding | None:
@@ -200,9 +196,10 @@ def _doubt_about_unit(
             f" {format_duration(wall_seconds)}"
         )
         advice = f"if the metric is not in seconds, {fix}" if unit_is_assumed else "check what the metric finds"
-        return _note("times-exceed-launch", f"{excess}; {advice}")
+        return Finding.note("times-exceed-launch", "metric", f"{excess}; {advice}")
     if unit_is_assumed and figures[0].in_other_unit:
-        return _note("unit-assumed", f"the metric is read as seconds, but its line names another unit; {fix}")
+        message = f"the metric is read as seconds, but its line names another unit; {fix}"
+        return Finding.note("unit-assumed", "metric", message)
     return None
 
 
@@ -210,8 +207,9 @@ def _doubt_about_rounding(figures: Sequence[MetricMatch], settings: MetricSettin
     trainer, last = settings.trainer, figures[-1].number
     if not trainer or not last or trainer.rounding / last <= _COARSE:
         return None
-    return _note(
+    return Finding.note(
         "coarse-times",
+        "metric",
         f"{trainer.name} rounds its smoothed rate to {trainer.rounding / last:.0%} of this job's, so a smaller"
         " difference may be rounding; for that, have the job print each step's time, and set metric",
     )

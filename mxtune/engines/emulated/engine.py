@@ -168,11 +168,7 @@ def _inert_notes(flag_sets: Sequence[FlagSet]) -> list[Finding]:
         f"the open runtime acts on the five size flags alone, so it ignores {name_some(varied)};"
         " this run says nothing of what that does on TPUs"
     )
-    return [
-        Finding(
-            rule="flags-inert", severity="note", where="emulated.runtime", message=message, evidence={"flags": varied}
-        )
-    ]
+    return [Finding.note("flags-inert", "emulated.runtime", message, flags=varied)]
 
 
 def _asks_for(setup: Setup, runtime: Runtime) -> bool:

@@ -37,15 +37,9 @@ class SimulatedEngine:
     def check(self, cluster: Cluster, flag_sets: Sequence[FlagSet], folder: Path) -> Inventory:
         baseline = flag_sets[0] if flag_sets else FlagSet()
         varied = {name for flags in flag_sets for name in flags if flags[name] != baseline.get(name)}
-        findings = tuple(
-            Finding(
-                rule="flag-not-modelled",
-                severity="note",
-                where=name,
-                message="The simulator does not model this flag, so it changes nothing here; try it on another engine.",
-            )
-            for name in sorted(varied - model.MODELLED_FLAGS)
-        )
+        message = "The simulator does not model this flag, so it changes nothing here; try it on another engine."
+        unmodelled = sorted(varied - model.MODELLED_FLAGS)
+        findings = tuple(Finding.note("flag-not-modelled", name, message) for name in unmodelled)
         return Inventory(hardware=self._preset.description, findings=findings)
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
