@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mxtune.errors import InputError
+from mxtune.errors import InputError, bad_input
 from mxtune.files import write_atomic
 from mxtune.findings import Diagnosis, Finding
 from mxtune.flags.flagset import FlagSet, FlagValue
@@ -93,10 +93,8 @@ def diagnose_trace(*paths: PathLike, flags: Flags = "", host_memory: int | str |
 
     if not paths:
         raise InputError("there is nothing to diagnose; name a profile, or a folder above it")
-    try:
+    with bad_input("host_memory: "):
         ram = None if host_memory is None else parse_size(host_memory)
-    except ValueError as error:
-        raise InputError(f"host_memory: {error}") from None
     names = [os.fspath(path) for path in paths]
     return diagnose_paths(names, flags=_flag_set(flags) or launch_flags(names), ram=ram)[1]
 
@@ -146,10 +144,8 @@ def _names(logs: Logs) -> list[str]:
 
 
 def _limit(share: Share | None) -> float | None:
-    try:
+    with bad_input("--fail-if-slower: "):
         return None if share is None else parse_limit(share)
-    except ValueError as error:
-        raise InputError(f"--fail-if-slower: {error}") from None
 
 
 def _name_of(flags: FlagSet, file: SweepFile, purpose: Purpose) -> str:

@@ -1,7 +1,8 @@
 """The errors that users see. Each message is one line that names the cause and the fix."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class MxtuneError(Exception):
@@ -26,3 +27,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), known, n=1):
         return f"did you mean {near[0]!r}?"
     return f"use one of {', '.join(known)}"
+
+
+@contextlib.contextmanager
+def bad_input(prefix: str) -> Iterator[None]:
+    """Turn a parser's `ValueError` into an `InputError`. `prefix` says where the value was given."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{prefix}{error}") from None

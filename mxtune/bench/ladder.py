@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mxtune.engines.base import Request
-from mxtune.errors import InputError
+from mxtune.errors import InputError, bad_input
 from mxtune.flags.flagset import FlagSet
 from mxtune.units import GiB, KiB, MiB, TiB, format_size, parse_size
 from mxtune.workload import COLLECTIVES, Case, case_name, parse_op
@@ -84,10 +84,8 @@ def read_ladder(
 
 def _read_ops(ops: str | Iterable[str]) -> tuple[str, ...]:
     words = re.split(r"[,;]", ops) if isinstance(ops, str) else list(ops)
-    try:
+    with bad_input("--ops: "):
         chosen = {parse_op(word) for word in words if str(word).strip()}
-    except ValueError as error:
-        raise InputError(f"--ops: {error}") from None
     if not chosen:
         raise InputError("--ops names no collective; write, for example, all_reduce,all_gather")
     return tuple(op for op in COLLECTIVES if op in chosen)
@@ -97,10 +95,8 @@ def _read_sizes(sizes: str | tuple[int | str, int | str]) -> tuple[int, int]:
     ends = sizes.split(":") if isinstance(sizes, str) else list(sizes)
     if len(ends) not in (1, 2):
         raise InputError(f"--sizes: {sizes!r} is not a range; write LOW:HIGH, such as 1MiB:256MiB")
-    try:
+    with bad_input("--sizes takes LOW:HIGH, and "):
         low, high = parse_size(ends[0]), parse_size(ends[-1])
-    except ValueError as error:
-        raise InputError(f"--sizes takes LOW:HIGH, and {error}") from None
     if low > high:
         raise InputError(f"--sizes: {format_size(low)} is more than {format_size(high)}; write the lower size first")
     if low < _SMALLEST or high >= TiB:

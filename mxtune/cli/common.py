@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mxtune.errors import InputError
+from mxtune.errors import bad_input
 from mxtune.findings import Diagnosis
 from mxtune.report.terminal import finding_lines, printable, status_line
 from mxtune.units import parse_size
@@ -16,10 +16,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def size_option(option: str, text: str | None) -> int | None:
-    try:
+    with bad_input(f"{option}: "):
         return None if text is None else parse_size(text)
-    except ValueError as error:
-        raise InputError(f"{option}: {error}") from None
 
 
 def say(message: str) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from mxtune.errors import InputError, MxtuneError
+from mxtune.errors import MxtuneError, bad_input
 from mxtune.flags.checks import check_flag
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.parse import read_flags
@@ -27,12 +27,10 @@ def _checked(flags: Mapping[str, FlagValue]) -> FlagSet:
     words = []
     for given in changes:
         name, value = given.removeprefix("--"), changes.text(given)
-        try:
+        with bad_input("apply_flags: "):
             if name in FLAGS:
                 value = str(parse_size(value))
             check_flag(name, value)
-        except ValueError as error:
-            raise InputError(f"apply_flags: {error}") from None
         words.append(f"--{name}={value}")
     return read_flags(" ".join(words), "apply_flags")
 

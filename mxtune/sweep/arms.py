@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 
 from mxtune.engines.base import Engine
-from mxtune.errors import InputError
+from mxtune.errors import InputError, bad_input
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import VARIABLE
 from mxtune.jobs import Cluster
@@ -43,10 +43,8 @@ def _variables(sweep: SweepFile, env: Mapping[str, object]) -> dict[str, str]:
     """Checked as a sweep file's ``[env]`` is."""
     if VARIABLE in env:
         raise InputError(f"--env: {VARIABLE} is set for each launch; give its flags with --flags")
-    try:
+    with bad_input("--"):
         return syntax.validate(Document, {"cluster": sweep.cluster, "env": dict(env)}).env
-    except ValueError as error:
-        raise InputError(f"--{error}") from None
 
 
 def _find_here(python: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mxtune.engines.command.from_log import read_launch_log
 from mxtune.engines.command.settings import MetricSettings
-from mxtune.errors import InputError
+from mxtune.errors import InputError, bad_input
 from mxtune.findings import Finding
 from mxtune.flags.flagset import FlagSet
 from mxtune.results import Failure, Measurement
@@ -65,10 +65,8 @@ def _settings(reading: Mapping[str, object]) -> MetricSettings:
     given = {key: value for key, value in reading.items() if value is not None}
     if not given.keys() & {"framework", "metric"}:
         raise InputError("say how to find a step's time in the logs: give --framework, or --metric REGEX")
-    try:
+    with bad_input("--"):
         return syntax.validate(MetricSettings, given)
-    except ValueError as error:
-        raise InputError(f"--{error}") from None
 
 
 def _files(arm: Arm, names: Sequence[str]) -> dict[Path, Path]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import yaml
 
-from mxtune.errors import InputError
+from mxtune.errors import bad_input
 from mxtune.launchers.jobset import identity
 from mxtune.launchers.jobset.documents import Object, fill, fill_all, unfilled
 from mxtune.launchers.jobset.template import SLICE_TOPOLOGY, TOPOLOGY, TPU, PodTemplate, parse_template, resources
@@ -76,13 +76,11 @@ class GkeJob:
 
 def read_gke_job(submission: Submission) -> GkeJob | None:
     """None if the file submits nothing. `InputError` for a job that no sweep can run."""
-    try:
+    with bad_input(f"{submission.path}: "):
         if submission.manifest:
             return _from_manifest(submission)
         if submission.argv:
             return _from_command(submission)
-    except ValueError as error:
-        raise InputError(f"{submission.path}: {error}") from None
     return None
 
 

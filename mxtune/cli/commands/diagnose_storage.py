@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mxtune.cli.common import Json, show_diagnosis, size_option
-from mxtune.errors import InputError
+from mxtune.errors import InputError, bad_input
 from mxtune.report.terminal import table
 from mxtune.units import format_duration, format_size, parse_duration
 
@@ -25,10 +25,8 @@ def command(
         raise InputError(
             f"{file} is not a local path; name the file where the job reads it, such as under a FUSE mount"
         )
-    try:
+    with bad_input("--time-limit: "):
         seconds = parse_duration(time_limit)
-    except ValueError as error:
-        raise InputError(f"--time-limit: {error}") from None
     if not (size := size_option("--span", span)) or not seconds:
         raise InputError("--span and --time-limit cannot be 0; try 128MiB and 30s")
     probe = probe_file(Path(file), size, seconds)

@@ -7,15 +7,13 @@ import typer
 
 from mxtune.cli.common import Json, show, show_json, size_option
 from mxtune.cli.pages import check_page_name, write_page
-from mxtune.errors import InputError
+from mxtune.errors import bad_input
 from mxtune.units import parse_rate
 
 
 def _rate(text: str | None) -> int | None:
-    try:
+    with bad_input("--bandwidth: "):
         return None if text is None else parse_rate(int(text) if text.isdecimal() else text)
-    except ValueError as error:
-        raise InputError(f"--bandwidth: {error}") from None
 
 
 def command(
