@@ -3,14 +3,17 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mxtune.errors import bad_input
 from mxtune.findings import Diagnosis
-from mxtune.report.terminal import finding_lines, printable, status_line
+from mxtune.report.terminal import finding_lines, paragraphs, printable, status_line
 from mxtune.units import parse_size
+
+if TYPE_CHECKING:
+    from mxtune.bench.result import BenchResult
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
@@ -34,14 +37,17 @@ def show_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
 
 
-def show_diagnosis(diagnosis: Diagnosis, as_json: bool, summary: Iterable[str] = ()) -> None:
-    """Print a diagnosis, under its subject's `summary` lines, and exit 1 if it found a problem."""
+def show_checked(checked: "Diagnosis | BenchResult", as_json: bool, lines: Iterable[str]) -> None:
+    """Print its JSON or its `lines`, and exit 1 if it found a problem."""
     if as_json:
-        show_json(diagnosis.to_json())
+        show_json(checked.to_json())
     else:
-        for block in (list(summary), finding_lines(diagnosis.findings)):
-            if block:
-                show([*block, ""])
-        show([status_line(diagnosis)])
-    if diagnosis.status == "problems":
+        show(lines)
+    if checked.status == "problems":
         raise typer.Exit(1)
+
+
+def show_diagnosis(diagnosis: Diagnosis, as_json: bool, summary: Iterable[str] = ()) -> None:
+    """`show_checked`, with the findings under its subject's `summary` lines."""
+    lines = paragraphs(list(summary), finding_lines(diagnosis.findings), [status_line(diagnosis)])
+    show_checked(diagnosis, as_json, lines)

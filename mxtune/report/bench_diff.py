@@ -8,7 +8,7 @@ from mxtune.report import bench_figures, wording
 from mxtune.report.bench_text import UNITS, Cells, gbit
 from mxtune.report.page import fill
 from mxtune.report.svg import Figure
-from mxtune.report.terminal import table
+from mxtune.report.terminal import finding_lines, paragraphs, status_line, table
 from mxtune.units import format_duration, format_size
 
 _SIDES = {"before": "a", "after": "b"}  # and their styles
@@ -22,7 +22,13 @@ _ANSWERS = {
 def lines(diagnosis: Diagnosis) -> list[str]:
     cells = _cells(diagnosis)
     answer = _ANSWERS[diagnosis.details["cause"]]
-    return [_measured_on(diagnosis), UNITS, "", *table(cells[0], cells[1:]), "", f"{answer}. {_method(diagnosis)}"]
+    return paragraphs(
+        [_measured_on(diagnosis), UNITS],
+        table(cells[0], cells[1:]),
+        [f"{answer}. {_method(diagnosis)}"],
+        finding_lines(diagnosis.findings),
+        [status_line(diagnosis)],
+    )
 
 
 def render(diagnosis: Diagnosis) -> str:

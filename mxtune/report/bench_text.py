@@ -8,7 +8,7 @@ from mxtune.bench.normal import judged_rows
 from mxtune.bench.result import BenchResult, BenchRow, Curve
 from mxtune.naming import counted
 from mxtune.report import wording
-from mxtune.report.terminal import finding_lines, table
+from mxtune.report.terminal import finding_lines, paragraphs, table
 from mxtune.units import format_duration, format_size
 
 UNITS = "Sizes are the input per device. Bandwidths are Gbit/s per host, in one direction."
@@ -125,7 +125,7 @@ def result_lines(result: BenchResult) -> list[str]:
     findings = sorted(result.findings, key=lambda finding: finding.severity != "problem")
     problems = [finding for finding in findings if finding.severity == "problem"]
     more = problems[_MOST_FINDINGS:]
-    blocks = [
+    return paragraphs(
         [wording.measured_on_sentence(result.measured_on, result.runtime), setting(result), UNITS],
         table(rows[0], rows[1:]),
         table(curves[0], curves[1:]),
@@ -134,6 +134,5 @@ def result_lines(result: BenchResult) -> list[str]:
         finding_lines(problems[:_MOST_FINDINGS]),
         [f"And {counted(len(more), 'more problem')}, which --json lists."] if more else [],
         finding_lines(findings[len(problems) :]),
-    ]
-    lines = [line for block in blocks if block for line in (*block, "")]
-    return [*lines, headline(result)]
+        [headline(result)],
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from mxtune.flags.table import VARIABLE
 from mxtune.masking import MASK
 from mxtune.report import run_headline, wording
-from mxtune.report.terminal import finding_lines, table
+from mxtune.report.terminal import finding_lines, paragraphs, table
 from mxtune.runs.result import ArmTimes, CaseResult, Result
 from mxtune.units import format_duration, format_rate, format_size
 from mxtune.verdict.decision import MOST_ADVISED
@@ -19,15 +19,15 @@ def result_lines(result: Result, sweep: Path | None) -> list[str]:
     """A comparison of logs has no `sweep`."""
     gate = run_headline.gate_sentence(result)
     cases = case_table(result.cases)
-    blocks = [
+    lines = paragraphs(
         finding_lines(result.findings),
         table(cases[0], cases[1:]) if cases else [],
         [": ".join(run_headline.headline(result)), *run_headline.details(result)],
         _flags(result),
         _next_step(result, sweep) if sweep else [],
         [gate] if gate else [],
-    ]
-    return [line for block in blocks if block for line in ("", *block)]
+    )
+    return ["", *lines]
 
 
 def case_table(cases: Iterable[CaseResult]) -> list[list[str]]:

@@ -29,6 +29,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
     return ["  ".join(pad(cell, column) for column, cell in enumerate(row)).rstrip() for row in cells]
 
 
+def paragraphs(*blocks: Sequence[str]) -> list[str]:
+    """With an empty line between those that have lines."""
+    return [line for block in blocks if block for line in ("", *block)][1:]
+
+
 def finding_lines(findings: Iterable[Finding]) -> list[str]:
     """Problems first; otherwise in the order given."""
     lines = []

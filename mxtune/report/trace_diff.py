@@ -7,9 +7,9 @@ from mxtune.findings import Diagnosis, Finding
 from mxtune.report import svg
 from mxtune.report.page import fill
 from mxtune.report.svg import Chart, Figure
-from mxtune.report.terminal import finding_lines
+from mxtune.report.terminal import finding_lines, paragraphs
 from mxtune.report.trace_figures import StepBar, step_bars
-from mxtune.report.trace_text import Columns, cells, paragraphs, short_table
+from mxtune.report.trace_text import Columns, cells, short_table
 from mxtune.report.wording import MEASURED_ON
 from mxtune.units import format_duration, format_size
 

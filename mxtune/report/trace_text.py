@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mxtune.findings import Diagnosis
-from mxtune.report.terminal import finding_lines, status_line, table
+from mxtune.report.terminal import finding_lines, paragraphs, status_line, table
 from mxtune.report.wording import MEASURED_ON
 from mxtune.units import format_duration, format_rate, format_size
 
@@ -62,11 +62,6 @@ def short_table(columns: Columns, rows: Sequence[Row]) -> list[str]:
     titles, *body = cells(columns, rows[:_MOST_ROWS])
     more = [f"and {len(rows) - _MOST_ROWS} more; --json lists them all"] if len(rows) > _MOST_ROWS else []
     return [*table(titles, body), *more]
-
-
-def paragraphs(*blocks: Sequence[str]) -> list[str]:
-    """With an empty line between those that have lines."""
-    return [line for block in blocks if block for line in ("", *block)][1:]
 
 
 def _share(share: float) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, say, show, show_json
+from mxtune.cli.common import Json, say, show_checked
 from mxtune.cli.running import interruptible
 
 
@@ -43,9 +43,4 @@ def command(
     if result is None:
         return
     bench_page.write(result, say)
-    if as_json:
-        show_json(result.to_json())
-    else:
-        show(result_lines(result))
-    if result.status == "problems":
-        raise typer.Exit(1)
+    show_checked(result, as_json, result_lines(result))

@@ -5,15 +5,10 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, show, show_json, size_option
+from mxtune.cli.common import Json, show_checked, size_option
 from mxtune.cli.pages import check_page_name, write_page
 from mxtune.errors import bad_input
 from mxtune.units import parse_rate
-
-
-def _rate(text: str | None) -> int | None:
-    with bad_input("--bandwidth: "):
-        return None if text is None else parse_rate(int(text) if text.isdecimal() else text)
 
 
 def command(
@@ -61,16 +56,13 @@ def command(
     ran_with = read_flags(flags, "--flags") or launch_flags(paths)
     ram, spare = size_option("--host-memory", host_memory), size_option("--reserved", reserved) or 0
     kept = size_option("--cache-size", cache_size)
-    cache = ReadCache(size=DEFAULT_SIZE if kept is None else kept, rate=_rate(bandwidth))
+    with bad_input("--bandwidth: "):
+        rate = None if bandwidth is None else parse_rate(int(bandwidth) if bandwidth.isdecimal() else bandwidth)
+    cache = ReadCache(size=DEFAULT_SIZE if kept is None else kept, rate=rate)
     check_page_name(output)
     profiles, diagnosis = diagnose_paths(paths, flags=ran_with, ram=ram, reserved=spare, hosts=hosts or (), cache=cache)
     if output:
         from mxtune.report.trace_page import render
 
         write_page(output, render(profiles, diagnosis))
-    if as_json:
-        show_json(diagnosis.to_json())
-    else:
-        show(trace_lines(diagnosis))
-    if diagnosis.status == "problems":
-        raise typer.Exit(1)
+    show_checked(diagnosis, as_json, trace_lines(diagnosis))

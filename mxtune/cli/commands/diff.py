@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, show, show_diagnosis
+from mxtune.cli.common import Json, show_checked
 from mxtune.cli.pages import check_page_name, write_page
 
 
@@ -25,12 +25,7 @@ def command(
 
     check_page_name(output)
     diagnosis = diff_paths(before, after)
-    benches = are_benches(before, after)
+    report = bench_diff if are_benches(before, after) else trace_diff
     if output:
-        write_page(output, bench_diff.render(diagnosis) if benches else trace_diff.render(diagnosis))
-    if benches or as_json:
-        show_diagnosis(diagnosis, as_json, bench_diff.lines(diagnosis) if benches else ())
-        return
-    show(trace_diff.lines(diagnosis))
-    if diagnosis.status == "problems":
-        raise typer.Exit(1)
+        write_page(output, report.render(diagnosis))
+    show_checked(diagnosis, as_json, report.lines(diagnosis))

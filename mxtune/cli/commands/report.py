@@ -20,23 +20,20 @@ def command(
     from mxtune.report import bench_page, run_page, spreadsheet
     from mxtune.runs.record import REPORT, read_run
 
+    suffix = output.suffix.lower() if output else ".html"
+    if suffix not in (".html", ".htm", ".csv"):
+        raise InputError(f"-o {output}: the name gives the format; end it in .html or .csv")
     if is_bench_folder(run):
         bench = read_bench(run)
         output = output or (bench.folder or run) / PAGE
-        _write(output, spreadsheet.render_bench(bench) if _is_csv(output) else bench_page.render(bench))
+        _write(output, spreadsheet.render_bench(bench) if suffix == ".csv" else bench_page.render(bench))
     else:
         found = read_run(run)
         output = output or found.path / REPORT
-        _write(output, spreadsheet.render(found) if _is_csv(output) else run_page.render(found))
+        _write(output, spreadsheet.render(found) if suffix == ".csv" else run_page.render(found))
         if found.damaged:
             say(f"warning: left out, being missing or damaged: {', '.join(found.damaged)}")
     show([str(output)])
-
-
-def _is_csv(output: Path) -> bool:
-    if output.suffix.lower() not in (".html", ".htm", ".csv"):
-        raise InputError(f"-o {output}: the name gives the format; end it in .html or .csv")
-    return output.suffix.lower() == ".csv"
 
 
 def _write(output: Path, text: str) -> None:
