@@ -46,11 +46,6 @@ class Timing:
         warm = self.samples[self.warm_from :]
         return statistics.fmean(warm) if self.judged_by == "mean" else statistics.median(warm)
 
-    @property
-    def mean_seconds(self) -> float:
-        """The plain mean of all samples, warm or not."""
-        return statistics.fmean(self.samples)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
@@ -64,10 +59,6 @@ class Measurement:
     @property
     def seconds(self) -> dict[str, float]:
         return {name: timing.seconds for name, timing in self.timings.items()}
-
-    @property
-    def mean_seconds(self) -> dict[str, float]:
-        return {name: timing.mean_seconds for name, timing in self.timings.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

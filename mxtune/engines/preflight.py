@@ -1,6 +1,5 @@
 """Checks before the first launch that the engines share."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ class HostSurvey:
     @property
     def _answer(self) -> Answer:
         answer = self.first["libtpu_answer"]
-        return Answer.from_json(json.dumps(answer)) if answer else Answer(libtpu=None)
+        return Answer.from_json(answer) if answer else Answer(libtpu=None)
 
 
 def stop_for(failure: Failure) -> MxtuneError:

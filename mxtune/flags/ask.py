@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mxtune.errors import InputError
 from mxtune.flags.table import VARIABLE
@@ -32,9 +34,8 @@ class Answer:
     reason: str = ""
 
     @classmethod
-    def from_json(cls, line: str) -> "Answer":
-        """Read what `child_source` prints. Raises `ValueError` or `KeyError` for any other text."""
-        answer = json.loads(line)
+    def from_json(cls, answer: Mapping[str, Any]) -> "Answer":
+        """From what `ask_child.ask` gives."""
         rejections: dict[str, Rejection] = {}
         for message in answer["errors"]:
             match = _ABOUT.match(message)
@@ -45,7 +46,7 @@ class Answer:
 
 
 def child_source() -> str:
-    """A script for any host's Python. Run it with ``LIBTPU_INIT_ARGS`` set, and give its line to `Answer.from_json`."""
+    """A script for any host's Python. Run it with ``LIBTPU_INIT_ARGS`` set, and it prints one line of JSON."""
     return Path(__file__).with_name("ask_child.py").read_text(encoding="utf-8")
 
 
@@ -64,7 +65,7 @@ def ask_libtpu(text: str) -> Answer:
     if done.returncode:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise InputError(f"cannot ask libtpu: its process ended with status {done.returncode}. {last}".strip())
-    answer = Answer.from_json(done.stdout.decode().splitlines()[-1])
+    answer = Answer.from_json(json.loads(done.stdout.decode().splitlines()[-1]))
     if answer.reason:
         raise InputError(f"cannot ask libtpu: {answer.reason}")
     return answer

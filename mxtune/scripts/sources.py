@@ -96,15 +96,15 @@ def _answers(deliveries: Sequence[Delivery]) -> dict[str, Answer]:
     return {question: ask_libtpu(question) for question in dict.fromkeys(map(_question, deliveries)) or [""]}
 
 
-def diagnose_string(text: str, *, ask: bool = False, where: str = "--flags") -> Diagnosis:
+def diagnose_string(text: str, *, ask: bool = False) -> Diagnosis:
     """What libtpu would make of `text`. With `ask`, the installed libtpu has the last word on names and values."""
     if HOLE in text:
-        raise InputError(f"{where}: the flags hold the character U+{ord(HOLE):04X}; take it out")
+        raise InputError(f"--flags: the flags hold the character U+{ord(HOLE):04X}; take it out")
     answer = ask_libtpu(text) if ask else None
-    parsed = parse_located(text, lambda _: where, trusted=bool(answer and not answer.rejections))
+    parsed = parse_located(text, lambda _: "--flags", trusted=bool(answer and not answer.rejections))
     if answer is None:
         return _diagnosis(parsed.flags, parsed.findings)
-    rejections = _rejections(Delivery(Text.made(text, 0), parsed), answer, lambda _: where)
+    rejections = _rejections(Delivery(Text.made(text, 0), parsed), answer, lambda _: "--flags")
     return _diagnosis(
         None if answer.rejections else parsed.flags, [*parsed.findings, *rejections], libtpu=answer.libtpu
     )
@@ -178,7 +178,3 @@ def read_baseline_script(path: Path) -> tuple[FlagSet, tuple[Finding, ...]]:
     if not outcome.deliveries or outcome.flags is None:
         raise InputError(f"{path} does not set {VARIABLE}; name the file that does, or give a string of flags")
     return outcome.flags, tuple(filter(is_stray_variable, outcome.findings))
-
-
-def flags_from_file(path: Path) -> FlagSet:
-    return read_baseline_script(path)[0]

@@ -73,11 +73,6 @@ def default_engine(job: KnownJob, proxy: bool = False) -> str:
     return ON_TPUS.name if job.gke or proxy else RUNS_ANYWHERE.name
 
 
-def draft_sweep(engine: str, shape: JobShape = SAMPLE, source: str | None = None) -> tuple[str, list[str]]:
-    """`draft_for_job`, for a job of which only the collectives are known."""
-    return draft_for_job(engine, KnownJob(shape=shape, shape_source=source))
-
-
 def draft_for_job(engine: str, job: KnownJob) -> tuple[str, list[str]]:
     """The file's text, and what its reader should be told. The text repeats that in its opening comment."""
     return _Draft(ENGINES[engine], job).written()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxtune.errors import InputError
-from mxtune.scripts.sources import diagnose_file, flags_from_file
+from mxtune.scripts.sources import diagnose_file, read_baseline_script
 from tests.flags.forms import check, filled, flags_of, written
 from tests.scripts.shell_scripts import LOCAL
 from tests.support import shared
@@ -294,6 +294,10 @@ def test_a_trainer_is_named_as_unread_and_a_script_that_gets_no_flags_is_not(cli
 def test_an_empty_file_is_not_called_ok(tmp_path, name):
     [finding] = check(written(tmp_path, name, "\n"), "", "unresolved").findings
     assert "the file is empty" in finding.message
+
+
+def flags_from_file(path):
+    return read_baseline_script(path)[0]
 
 
 def test_a_baseline_may_come_from_a_file_that_starts_another_script(tmp_path):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from mxtune.profiles.shape import JobShape
 from mxtune.sweepfile.file import load_sweep, sweep_from_tables
 from mxtune.sweepfile.folding import MOST_CASES, fold_cases
-from mxtune.sweepfile.init import draft_sweep
+from mxtune.sweepfile.init import draft_for_job
+from mxtune.sweepfile.known_job import KnownJob
 from mxtune.sweepfile.schema import ENGINES
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
@@ -86,7 +87,7 @@ def test_folding_keeps_each_ops_calls_and_bytes(shape):
 
 @given(shape=JOBS, source=st.text(min_size=1))
 def test_the_file_says_exactly_the_folded_cases(tmp_path_factory, shape, source):
-    text, _ = draft_sweep("emulated", shape, source)
+    text, _ = draft_for_job("emulated", KnownJob(shape=shape, shape_source=source))
     sweep = sweep_from_tables(tomllib.loads(text), tmp_path_factory.getbasetemp())
     assert (sweep.cluster.slices, list(sweep.cases)) == (3, [fold.case for fold in fold_cases(shape)])
 

@@ -25,7 +25,6 @@ class ModelledCall:
 
     case: Case
     layout: sharding.Layout
-    messages: int
     demand: int
     starved: bool
     copies: bool
@@ -107,7 +106,6 @@ def _transfer(case: Case, flags: FlagSet, slices: int, preset: Preset) -> Modell
     return ModelledCall(
         case=case,
         layout=layout,
-        messages=messages,
         demand=demand,
         starved=starved,
         copies=copies or starved,
