@@ -4,6 +4,7 @@ import codecs
 import io
 import os
 import secrets
+import shutil
 import stat
 from pathlib import Path
 
@@ -47,6 +48,14 @@ def read_bytes(path: Path, limit: int = 16 * MiB) -> bytes:
 def read_text(path: Path, limit: int = 16 * MiB) -> str:
     """A text file that a user named, decoded by `decode_text`."""
     return decode_text(read_bytes(path, limit))
+
+
+def empty_folder(path: Path) -> Path:
+    """Make a folder, cleared of what an earlier attempt left there."""
+    if path.exists():
+        shutil.rmtree(path)
+    path.mkdir(parents=True)
+    return path
 
 
 def write_atomic(path: Path, data: bytes | str) -> None:

@@ -129,3 +129,8 @@ class Cluster:
     hosts: tuple[Host, ...]
     run: Callable[[Job], JobResult]
     local: bool
+
+    @property
+    def machines(self) -> tuple[Host, ...]:
+        """One host of each machine."""
+        return self.hosts[:1] if self.local else self.hosts

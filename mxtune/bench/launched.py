@@ -1,6 +1,5 @@
 """A bench on hosts that mxtune gets, through any launcher."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from mxtune.diagnose.logs import premap_evidence
 from mxtune.engines.base import Engine, Request
 from mxtune.engines.benchmark import NoRoomError
 from mxtune.errors import InputError, MxtuneError
+from mxtune.files import empty_folder
 from mxtune.jobs import Cluster, Job, JobResult
 from mxtune.launchers.base import Launcher
 from mxtune.naming import counted
@@ -37,8 +37,8 @@ def run_launched(sweep: SweepFile, name: str, ladder: Ladder, out: Path, say: Sa
     with folder.open_folder(out) as bench_id:
         launcher = wiring.make_launcher(sweep, bench_id, out / "launcher", say)
         try:
-            request = ladder.request(scale, sweep.baseline_flags, _emptied(out / "launch"))
-            launch = _launch(sweep, engine, launcher, request, _emptied(out / "preflight"), say)
+            request = ladder.request(scale, sweep.baseline_flags, empty_folder(out / "launch"))
+            launch = _launch(sweep, engine, launcher, request, empty_folder(out / "preflight"), say)
             return folder.store(conclude(replace(launch, sweep_name=name)), out)
         except NoRoomError as error:
             raise InputError(f"{error.cause}; lower the top of --sizes") from None
@@ -48,12 +48,10 @@ def run_launched(sweep: SweepFile, name: str, ladder: Ladder, out: Path, say: Sa
 
 def _for_one_launch(sweep: SweepFile, ladder: Ladder, scale: Scale) -> SweepFile:
     """The budget bounds how long hosts may be held. A run timeout that the file sets stays."""
-    timeouts = sweep.tables.timeouts
-    if "run" not in timeouts.model_fields_set:
-        timeouts = timeouts.model_copy(update={"run": scale.timeout})
-    search = sweep.search.model_copy(update={"launches": 1, "confirm": 0})
-    tables = sweep.tables.model_copy(update={"timeouts": timeouts, "search": search})
-    return replace(sweep, tables=tables, cases=ladder.cases(scale, sweep.cluster.slices))
+    if "run" not in sweep.tables.timeouts.model_fields_set:
+        sweep = sweep.changed("timeouts", run=scale.timeout)
+    sweep = sweep.changed("search", launches=1, confirm=0)
+    return replace(sweep, cases=ladder.cases(scale, sweep.cluster.slices))
 
 
 def _launch(
@@ -90,11 +88,3 @@ def _launch(
         measurement=outcome,
         shown=HostsShown(flags=flags, snapshots=snapshots, sent_bytes=sent, premap_exhausted=exhausted),
     )
-
-
-def _emptied(path: Path) -> Path:
-    """Cleared of what a failed attempt left."""
-    if path.exists():
-        shutil.rmtree(path)
-    path.mkdir()
-    return path

@@ -1,7 +1,6 @@
 """From the command's options to a bench, on hosts that mxtune gets or on those of the job that runs it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from mxtune.bench import folder
@@ -64,8 +63,7 @@ def _from_file(path: Path, engine: str | None, slices: int | None) -> SweepFile:
         if engine:
             raise _no_collectives(engine)
         sweep = load_sweep(path, ON_TPUS.name, needs_cases=False)
-    cluster = sweep.cluster.model_copy(update={"slices": slices or sweep.cluster.slices})
-    return replace(sweep, tables=sweep.tables.model_copy(update={"cluster": cluster}))
+    return sweep.changed("cluster", slices=slices or sweep.cluster.slices)
 
 
 def _no_collectives(engine: str) -> InputError:

@@ -98,7 +98,7 @@ def survey_hosts(
     private_network: PrivateNetwork | None = None,
 ) -> HostSurvey:
     """Ask every host, or this machine once, what it has. Without `flag_sets`, libtpu is not loaded."""
-    hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
+    hosts = cluster.machines
     offer = () if flag_sets is None else (_every_value(flag_sets),)
     processes = tuple(
         Process(

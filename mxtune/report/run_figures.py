@@ -21,10 +21,6 @@ _MOST_EFFECT_POINTS = 1300
 _MOST_SETTINGS = 12  # of one flag
 
 
-def _total(run: Run, launch: Launch) -> float:
-    return step_seconds(run.sweep.cases, launch.seconds or {})
-
-
 def _thinned(launches: Sequence[Launch]) -> Sequence[Launch]:
     return launches[:: 1 + len(launches) // _MOST_LAUNCHES]
 
@@ -33,15 +29,15 @@ def confirmation(run: Run) -> Figure | None:
     launches = [launch for launch in run.confirmed if launch.measurement]
     if not launches:
         return None
-    times = svg.linear((_total(run, launch) for launch in launches), format_duration, zero=True)
+    times = svg.linear((run.step_seconds(launch) for launch in launches), format_duration, zero=True)
     chart = Chart("Time of each confirming launch", svg.categories([role for _, role in _ARMS]), times)
     for column, (style, role) in enumerate(_ARMS):
         arm = _thinned([launch for launch in launches if launch.role == role])
         if arm:
-            median = statistics.median(_total(run, launch) for launch in arm)
+            median = statistics.median(run.step_seconds(launch) for launch in arm)
             chart.line([(column - 0.38, median), (column + 0.38, median)], style)
         for index, launch in enumerate(arm):
-            seconds, across = _total(run, launch), 0.6 * ((index + 0.5) / len(arm) - 0.5)
+            seconds, across = run.step_seconds(launch), 0.6 * ((index + 0.5) / len(arm) - 0.5)
             chart.dot((column + across, seconds), style, f"launch {launch.number}: {format_duration(seconds)}")
     caption = (
         "Calls times seconds, over all cases. A dot is a fresh launch, in order from the left; a line is their median."
@@ -51,7 +47,7 @@ def confirmation(run: Run) -> Figure | None:
 
 def progress(run: Run) -> Figure | None:
     launches = run.searched
-    totals = {launch.number: _total(run, launch) for launch in launches if launch.measurement}
+    totals = {launch.number: run.step_seconds(launch) for launch in launches if launch.measurement}
     if not totals:
         return None
     times = svg.linear(totals.values(), format_duration, zero=True)

@@ -130,9 +130,7 @@ def _what_differed(result: Result) -> str | None:
     if not differences:
         return None
     parts = [str(result.candidate)] if result.candidate else []
-    parts += [f"{name}={value}" for name, value in differences.env.items()]
-    if differences.python:
-        parts.append(f"the interpreter {differences.python}")
+    parts += differences.in_words()
     for name, version in differences.versions.items():
         if name not in result.versions:
             parts.append(f"{name} {version} (the baseline's was not seen)")

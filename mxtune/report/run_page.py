@@ -12,7 +12,6 @@ from mxtune.sweep.cost import chips_per_host
 from mxtune.sweep.progress import describe_candidate, describe_changes
 from mxtune.sweep.run_findings import findings
 from mxtune.units import format_duration
-from mxtune.workload import step_seconds
 
 
 def render(run: Run) -> str:
@@ -48,9 +47,7 @@ def render(run: Run) -> str:
 
 
 def _launch_row(run: Run, launch: Launch) -> tuple[int, str, str, str, str]:
-    time = (
-        launch.failure.kind if launch.failure else format_duration(step_seconds(run.sweep.cases, launch.seconds or {}))
-    )
+    time = launch.failure.kind if launch.failure else format_duration(run.step_seconds(launch))
     role = launch.role if launch.counted else f"{launch.role}, not counted"
     return launch.number, role, time, format_duration(launch.wall_seconds), str(launch.changes)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from mxtune.bench.result import BenchResult
 from mxtune.report.terminal import printable
 from mxtune.runs.record import Run
-from mxtune.sweep.conclude import summarise
+from mxtune.sweep.conclude import arm_times
 
 _COLUMNS = (
     "launch",
@@ -75,7 +75,7 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
                 "failure": launch.failure.message if launch.failure else None,
                 "libtpu_init_args": str(launch.flags),
             }
-            if launch.measurement and (arm := summarise(case, [launch], run.sweep.cluster.slices)):
+            if launch.measurement and (arm := arm_times(case, [launch.measurement], run.sweep.cluster.slices)):
                 row["seconds"] = arm.seconds
                 row["first_call_seconds"] = arm.first_call_seconds
                 row["samples"] = len(launch.measurement.timings[case.name].samples)

@@ -22,6 +22,7 @@ from mxtune.search.problem import EarlierRun, Observation, Problem
 from mxtune.sweepfile.file import SweepFile, sweep_from_tables
 from mxtune.verdict.confirm import FEWEST, Design, first_release_design
 from mxtune.verdict.trust import ended_early
+from mxtune.workload import step_seconds
 
 FORMAT = 1
 
@@ -115,16 +116,6 @@ class Launch:
     def is_baseline(self) -> bool:
         return not self.changes and self.role != "candidate"
 
-    def observation(self) -> Observation:
-        return Observation(
-            changes=self.changes,
-            seconds=self.seconds,
-            premap=self.premap,
-            pieces=self.pieces,
-            hosts=self.hosts,
-            devices_per_host=self.measurement.devices_per_host if self.measurement else 1,
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
@@ -176,8 +167,18 @@ class Run:
 
     def observation(self, launch: Launch) -> Observation:
         """What the search learns from a launch. One with a flaw could never win, so it is given as a failure."""
-        observation = launch.observation()
-        return replace(observation, seconds=None) if self.flaw_of(launch) else observation
+        return Observation(
+            changes=launch.changes,
+            seconds=None if self.flaw_of(launch) else launch.seconds,
+            premap=launch.premap,
+            pieces=launch.pieces,
+            hosts=launch.hosts,
+            devices_per_host=launch.measurement.devices_per_host if launch.measurement else 1,
+        )
+
+    def step_seconds(self, launch: Launch) -> float:
+        """The objective, for a launch that worked."""
+        return step_seconds(self.sweep.cases, launch.seconds or {})
 
     def problem(self) -> Problem:
         problem = self.sweep.problem(self.manifest.versions.get("libtpu"), self.manifest.budget)
@@ -257,17 +258,14 @@ def _completed(result: Result, launches: Sequence[Launch], most: int) -> Result:
     confirmed = [launch for launch in launches if launch.counted and launch.role != "search"]
     arms = [launch.role for launch in confirmed if launch.measurement]
     failed = any(launch.failure for launch in confirmed)
+    has_slower_case = any(case.slower for case in result.cases)
     return replace(
         result,
-        slower=result.gain is not None and result.gain.high < 0 and len(arms) >= FEWEST and _has_slower_case(result),
+        slower=result.gain is not None and result.gain.high < 0 and len(arms) >= FEWEST and has_slower_case,
         candidate_failed=failed,
         obstacle="the candidate failed in the confirmation" if failed else None,
         confirmation=Confirmation(baseline=arms.count("baseline"), candidate=arms.count("candidate"), most=most),
     )
-
-
-def _has_slower_case(result: Result) -> bool:
-    return any(case.slower for case in result.cases)
 
 
 def _times_all(launch: Launch, names: set[str]) -> bool:

@@ -90,6 +90,10 @@ class Differences:
     def __bool__(self) -> bool:
         return bool(self.env or self.python)
 
+    def in_words(self) -> list[str]:
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        return [*variables, f"the interpreter {self.python}"] if self.python else variables
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepSaving:

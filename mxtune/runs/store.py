@@ -6,7 +6,6 @@ import fcntl
 import hashlib
 import json
 import secrets
-import shutil
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from mxtune.errors import InputError
-from mxtune.files import write_atomic
+from mxtune.files import empty_folder, write_atomic
 from mxtune.masking import MASK, holds_secret, mask_text
 from mxtune.runs import record
 from mxtune.runs.record import SWEEP, Launch, Manifest, Purpose, Run
@@ -48,13 +47,7 @@ class Store:
         number = max((launch.number for launch in self.run.launches), default=0) + 1
         while (self.run.launch_folder(number) / record.LAUNCH).exists():
             number += 1
-        return number, self.empty_folder(self.run.launch_folder(number))
-
-    def empty_folder(self, folder: Path) -> Path:
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(parents=True)
-        return folder
+        return number, empty_folder(self.run.launch_folder(number))
 
     def add(self, launch: Launch) -> None:
         write_atomic(self.run.launch_folder(launch.number) / record.LAUNCH, record.dump(launch))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from mxtune.engines.base import Engine
 from mxtune.errors import InputError, bad_input
+from mxtune.files import empty_folder
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import VARIABLE
 from mxtune.jobs import Cluster
@@ -68,7 +69,7 @@ def check_candidate(store: Store, engine: Engine, cluster: Cluster) -> None:
     """Check the candidate's interpreter and variables as the baseline's were, and store the versions that it has."""
     run = store.run
     manifest = run.manifest
-    folder = store.empty_folder(run.path / "preflight" / "candidate")
+    folder = empty_folder(run.path / "preflight" / "candidate")
     inventory = engine.check(cluster, [run.sweep.baseline_flags.merged(run.candidate)], folder)
     if inventory.runtime != manifest.runtime:
         raise InputError(

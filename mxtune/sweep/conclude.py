@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from mxtune.results import Gain, Measurement
-from mxtune.runs.record import Launch, Run
+from mxtune.runs.record import Run
 from mxtune.runs.result import ArmTimes, CaseResult, Confirmation, LaunchCounts, Result, StepSaving
 from mxtune.sweep.run_findings import findings
 from mxtune.verdict.decision import Stop, Verdict, decide, reason_to_stop, warm_mean
@@ -134,10 +134,11 @@ def _scaled(times: ArmTimes, factor: float) -> ArmTimes:
 
 def case_results(run: Run) -> tuple[CaseResult, ...]:
     """Each case's times so far, with no claim."""
-    baselines = [launch for launch in run.confirmed or run.searched if launch.is_baseline]
-    candidates = [launch for launch in run.confirmed if launch.role == "candidate"]
+    measured = [(launch, launch.measurement) for launch in run.confirmed or run.searched if launch.measurement]
+    baselines = [measurement for launch, measurement in measured if launch.is_baseline]
+    candidates = [measurement for launch, measurement in measured if launch.role == "candidate"]
     slices = run.sweep.cluster.slices
-    return tuple(_case_result(case, _measured(baselines), _measured(candidates), slices) for case in run.sweep.cases)
+    return tuple(_case_result(case, baselines, candidates, slices) for case in run.sweep.cases)
 
 
 def _case_result(
@@ -148,22 +149,13 @@ def _case_result(
         op=case.op,
         bytes=case.bytes,
         calls=case.calls,
-        baseline=_arm_times(case, baselines, slices),
-        candidate=_arm_times(case, candidates, slices),
+        baseline=arm_times(case, baselines, slices),
+        candidate=arm_times(case, candidates, slices),
     )
 
 
-def summarise(case: Case, launches: Sequence[Launch], slices: int) -> ArmTimes | None:
-    """Medians over the launches that worked."""
-    return _arm_times(case, _measured(launches), slices)
-
-
-def _measured(launches: Sequence[Launch]) -> list[Measurement]:
-    return [launch.measurement for launch in launches if launch.measurement]
-
-
-def _arm_times(case: Case, measurements: Sequence[Measurement], slices: int) -> ArmTimes | None:
-    """Bandwidths follow nccl-tests, summed over a host's devices."""
+def arm_times(case: Case, measurements: Sequence[Measurement], slices: int) -> ArmTimes | None:
+    """Medians over the launches. Bandwidths follow nccl-tests, summed over a host's devices."""
     if not measurements:
         return None
     timings = [measurement.timings[case.name] for measurement in measurements]

@@ -35,8 +35,7 @@ def set_up(sweep: SweepFile, cluster: Cluster, folder: Path, ready: Sequence[Hos
     """Run it on the hosts that are not `ready`. Local hosts are all one machine. Raises `SweepError`."""
     script = _script(sweep)
     done = set(ready)
-    machines = cluster.hosts[:1] if cluster.local else cluster.hosts
-    hosts = [host for host in machines if host not in done]
+    hosts = [host for host in cluster.machines if host not in done]
     if not script or not hosts:
         return
     argv = ("sh", "-c", _SHELL, "sh", str(sweep.folder.absolute()), script)

@@ -9,6 +9,7 @@ from mxtune.diagnose.host import diagnose_hosts
 from mxtune.engines.base import Engine
 from mxtune.engines.failures import classify
 from mxtune.errors import InputError, SweepError
+from mxtune.files import empty_folder
 from mxtune.flags.checks import check_values
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
@@ -52,7 +53,7 @@ def prepare_hosts(
 def check_hosts(store: Store, engine: Engine, cluster: Cluster, ready: Sequence[Host] = ()) -> None:
     """Raise for what would make launches fail, and store what was learnt. The hosts in `ready` are set up already."""
     sweep = store.run.sweep
-    folder = store.empty_folder(store.run.path / "preflight")
+    folder = empty_folder(store.run.path / "preflight")
     snapshots = prepare_hosts(sweep, cluster, flag_sets(store.run), folder, ready)
     budget = _budget(sweep, cluster, snapshots)
     store.update(budget=budget)
@@ -79,7 +80,7 @@ def check_hosts(store: Store, engine: Engine, cluster: Cluster, ready: Sequence[
 
 
 def _scan(sweep: SweepFile, cluster: Cluster, folder: Path) -> list[Snapshot]:
-    hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
+    hosts = cluster.machines
     job = Job(
         processes=tuple(Process(host=host, argv=(PYTHON, f"{SCRATCH}/scan.py")) for host in hosts),
         files={"scan.py": importlib.resources.files("mxtune.hosts").joinpath("scan.py").read_bytes()},

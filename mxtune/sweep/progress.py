@@ -7,7 +7,6 @@ from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import FLAGS
 from mxtune.runs.record import Launch, Run
 from mxtune.units import format_duration, format_size
-from mxtune.workload import step_seconds
 
 _MARKS = {"emulation": " emulated", "simulation": " simulated", "cpu": " on CPU"}
 
@@ -25,12 +24,8 @@ def describe_changes(changes: FlagSet) -> str:
 
 def describe_candidate(run: Run) -> str:
     """All that sets it apart from the baseline."""
-    differences = run.manifest.differences
     parts = [describe_changes(run.candidate)] if run.candidate else []
-    parts += [f"{name}={value}" for name, value in differences.env.items()]
-    if differences.python:
-        parts.append(f"the interpreter {differences.python}")
-    return ", ".join(parts)
+    return ", ".join(parts + run.manifest.differences.in_words())
 
 
 class Progress:
@@ -57,7 +52,7 @@ class Progress:
         if not launch.counted:
             self.say(f"{place}  the baseline ran, so the cluster works")
             return
-        total_seconds = step_seconds(run.sweep.cases, launch.seconds or {})
+        total_seconds = run.step_seconds(launch)
         typical = statistics.median(each.wall_seconds for each in run.launches if each.measurement)
         time_left = f"  (up to {format_duration(max(1, round(left * typical)))} left)" if left else ""
         self.say(f"{place}  {format_duration(total_seconds):>8}{_MARKS.get(run.measured_on, '')}  {what}{time_left}")

@@ -86,6 +86,11 @@ class SweepFile:
     def measured_on(self) -> MeasuredOn:
         return self.engine.measured_on(self.setup())
 
+    def changed(self, table: str, **values: object) -> "SweepFile":
+        """With other values in one of its tables. They are not checked."""
+        new = getattr(self.tables, table).model_copy(update=values)
+        return replace(self, tables=self.tables.model_copy(update={table: new}))
+
     def setup(self) -> Setup:
         """What the engine is told."""
         return Setup(
@@ -186,10 +191,7 @@ def _with_host_count(sweep: SweepFile) -> SweepFile:
     if "hosts_per_slice" in sweep.cluster.model_fields_set:
         return sweep
     hosts = sweep.launcher.hosts_per_slice(sweep.launcher_table, sweep.folder)
-    if hosts is None:
-        return sweep
-    cluster = sweep.cluster.model_copy(update={"hosts_per_slice": hosts})
-    return replace(sweep, tables=sweep.tables.model_copy(update={"cluster": cluster}))
+    return sweep if hosts is None else sweep.changed("cluster", hosts_per_slice=hosts)
 
 
 def _cases(sweep: SweepFile) -> tuple[Case, ...]:

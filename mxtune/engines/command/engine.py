@@ -70,10 +70,9 @@ class CommandEngine:
         return Inventory(versions=versions, findings=survey.findings())
 
     def measure(self, cluster: Cluster, request: Request) -> Measurement | Failure:
-        hosts = cluster.hosts[:1] if cluster.local else cluster.hosts
         watch = Watch(self._settings, self._cases)
         job = Job(
-            processes=tuple(self._process(host, request, cluster.local) for host in hosts),
+            processes=tuple(self._process(host, request, cluster.local) for host in cluster.machines),
             folder=request.folder,
             start_timeout=self._start_timeout,
             run_timeout=self._setup.run_timeout,
