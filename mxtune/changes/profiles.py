@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mxtune.changes.collectives import collective_findings, collective_rows, pair_collectives
-from mxtune.changes.steps import ON_CPUS, ON_TPUS, Cause, StepChange, find_cause, step_change, step_times
+from mxtune.changes.steps import ON_CPUS, ON_TPUS, Cause, find_cause, step_change, step_times
 from mxtune.diagnose.trace import diagnose_profiles, profiled_budget
 from mxtune.diagnose.trace_rules.coverage import COVERAGE_RULES
 from mxtune.diagnose.trace_rules.exposed import BENCHMARK_SHARE, POOL_FAULTS
@@ -94,11 +94,6 @@ def _settings(before: _Side, after: _Side) -> Iterator[Finding]:
         yield Finding.note("setting-changed", "runtime", message, before=old, after=new)
 
 
-def _step_change(before: _Side, after: _Side) -> StepChange | None:
-    old, new = step_times(before.hosts), step_times(after.hosts)
-    return step_change(old, new) if old and new else None
-
-
 def _is_thinned(side: _Side, other: _Side) -> bool:
     """Whether `side` is of a benchmark so slow that it profiled one group of each case's calls, and not all."""
     dcn = side.diagnosis.details["dcn"]
@@ -119,7 +114,8 @@ def diff_profiles(before_path: str, after_path: str) -> Diagnosis:
     measured_on = [side.diagnosis.details["measured_on"] for side in (before, after)]
     same_ground = len({(side.hosts[0].measured_on, side.hosts[0].runtime) for side in (before, after)}) == 1
     noise = ON_CPUS if "emulation" in measured_on else ON_TPUS
-    change = _step_change(before, after)
+    old, new = step_times(before.hosts), step_times(after.hosts)
+    change = step_change(old, new) if old and new else None
 
     # Without the Megascale plane a call's time includes the compute that hides it, so the two do not compare.
     ratio = noise.dcn if same_ground and before.has_plane == after.has_plane else math.inf

@@ -3,11 +3,12 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mxtune.errors import bad_input
+from mxtune.errors import InputError, bad_input
 from mxtune.findings import Diagnosis
 from mxtune.report.terminal import finding_lines, paragraphs, printable, status_line
 from mxtune.units import parse_size
@@ -51,3 +52,17 @@ def show_diagnosis(diagnosis: Diagnosis, as_json: bool, summary: Iterable[str] =
     """`show_checked`, with the findings under its subject's `summary` lines."""
     lines = paragraphs(list(summary), finding_lines(diagnosis.findings), [status_line(diagnosis)])
     show_checked(diagnosis, as_json, lines)
+
+
+def check_page_name(output: Path | None) -> None:
+    """Before the work, so that none is lost."""
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"-o {output}: the page is HTML; name a file that ends in .html")
+
+
+def write_page(output: Path, page: str) -> None:
+    from mxtune.files import write_atomic
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_atomic(output, page)
+    say(f"Wrote {output}")

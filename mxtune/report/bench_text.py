@@ -122,8 +122,7 @@ def headline(result: BenchResult) -> str:
 
 def result_lines(result: BenchResult) -> list[str]:
     rows, curves = row_cells(result), curve_cells(result)
-    findings = sorted(result.findings, key=lambda finding: finding.severity != "problem")
-    problems = [finding for finding in findings if finding.severity == "problem"]
+    problems = [finding for finding in result.findings if finding.severity == "problem"]
     more = problems[_MOST_FINDINGS:]
     return paragraphs(
         [wording.measured_on_sentence(result.measured_on, result.runtime), setting(result), UNITS],
@@ -133,6 +132,6 @@ def result_lines(result: BenchResult) -> list[str]:
         [link_sentence(result) or "The links were not timed: --links looks for a slow host."],
         finding_lines(problems[:_MOST_FINDINGS]),
         [f"And {counted(len(more), 'more problem')}, which --json lists."] if more else [],
-        finding_lines(findings[len(problems) :]),
+        finding_lines(finding for finding in result.findings if finding.severity == "note"),
         [headline(result)],
     )

@@ -30,19 +30,6 @@ _COLUMNS = (
     "failure",
     "libtpu_init_args",
 )
-_BENCH_COLUMNS = (
-    "kind",
-    "measured_on",
-    "op",
-    "bytes",
-    "seconds",
-    "algorithm_bytes_per_second",
-    "bus_bytes_per_second",
-    "of_ceiling",
-    "public_bus_bytes_per_second",
-    "a",
-    "b",
-)
 
 
 def _cell(value: object) -> object:
@@ -92,7 +79,8 @@ def render(run: Run) -> str:
 
 def render_bench(result: BenchResult) -> str:
     """`kind` is ``collective`` or ``link``. A link's rate is its bus bandwidth."""
-    return _csv(_BENCH_COLUMNS, ({"measured_on": result.measured_on, **row} for row in _bench_rows(result)))
+    rows = [{"kind": row["kind"], "measured_on": result.measured_on, **row} for row in _bench_rows(result)]
+    return _csv([*rows[0], "a", "b"], rows)
 
 
 def _bench_rows(result: BenchResult) -> Iterator[dict[str, object]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mxtune.findings import Diagnosis, Finding
+from mxtune.findings import Diagnosis
 from mxtune.report import svg
 from mxtune.report.page import fill
 from mxtune.report.svg import Chart, Figure
@@ -36,21 +36,16 @@ def _headline(diagnosis: Diagnosis) -> str:
     return f"{way} in this launch, because of {'the DCN' if cause == 'dcn' else 'compute'}"
 
 
-def _step_and_rest(diagnosis: Diagnosis) -> tuple[str, list[Finding]]:
-    step, *rest = diagnosis.findings
-    return step.message, rest
-
-
 def _caveats(diagnosis: Diagnosis) -> list[str]:
     measured_on = diagnosis.details["measured_on"]
     return [MEASURED_ON[measured_on]] if measured_on else []
 
 
 def lines(diagnosis: Diagnosis) -> list[str]:
-    step, findings = _step_and_rest(diagnosis)
+    step, *findings = diagnosis.findings
     return paragraphs(
         _caveats(diagnosis),
-        [step],
+        [step.message],
         short_table(_COLLECTIVES, diagnosis.details["collectives"]),
         finding_lines(findings),
         [f"{_headline(diagnosis)}."],
@@ -103,14 +98,14 @@ def _collectives(rows: list[Mapping[str, Any]]) -> Figure:
 
 def render(diagnosis: Diagnosis) -> str:
     details = diagnosis.details
-    step, findings = _step_and_rest(diagnosis)
+    step, *findings = diagnosis.findings
     slower = details["cause"] in ("dcn", "compute") and details["step"]["after"] > details["step"]["before"]
     tones = {"none": "keep", "unknown": "inconclusive"}
     return fill(
         "trace_diff.html",
         headline=_headline(diagnosis),
         tone="problems" if slower else tones.get(details["cause"], "ok"),
-        step=step,
+        step=step.message,
         caveats=_caveats(diagnosis),
         findings=findings,
         step_plots=[_split(details["split"]), _steps(details["split"])] if details["split"] else [],

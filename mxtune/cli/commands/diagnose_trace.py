@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, show_checked, size_option
-from mxtune.cli.pages import check_page_name, write_page
+from mxtune.cli.common import Json, check_page_name, show_checked, size_option, write_page
 from mxtune.errors import bad_input
 from mxtune.units import parse_rate
 

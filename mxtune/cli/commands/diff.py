@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mxtune.cli.common import Json, show_checked
-from mxtune.cli.pages import check_page_name, write_page
+from mxtune.cli.common import Json, check_page_name, show_checked, write_page
 
 
 def command(
