@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, model_validator
 
 from mxtune.errors import InputError
 from mxtune.launchers.base import LauncherKind, Reservation
@@ -15,7 +15,7 @@ from mxtune.launchers.channels.connecting import Connection, Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe, spawn
 from mxtune.launchers.options import Options, refusing
-from mxtune.tables import Table
+from mxtune.tables import ONE_OR_MANY, Table
 
 # ssh keeps the first value that it is given for an option, so the user's come before these.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "LogLevel=ERROR", "RemoteCommand=none")
@@ -34,10 +34,6 @@ _GCLOUD_OWN = {
 }
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _name(value: str) -> str:
     name = value.strip()
     if not name or not name.isprintable() or re.search(r"[\s,]", name):
@@ -46,7 +42,7 @@ def _name(value: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[Name, ...], ONE_OR_MANY]
 
 
 class SshSettings(Table):

@@ -3,14 +3,14 @@
 import functools
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, create_model, model_validator
 
 from mxtune.engines.kinds import ENGINES
 from mxtune.errors import InputError, suggest
 from mxtune.launchers.kinds import LAUNCHERS, THIS_MACHINE
 from mxtune.search.problem import SAMPLERS
 from mxtune.sweepfile.job_table import JobTable
-from mxtune.tables import Count, Duration, Size, Table, Whole, one_of
+from mxtune.tables import ONE_OR_MANY, Count, Duration, Size, Table, Whole, one_of
 from mxtune.workload import DTYPE_BYTES, MOST_IN_FLIGHT, parse_dtype, parse_op
 
 VERSION = 1
@@ -31,14 +31,6 @@ def _calls(value: object) -> object:
 
 def _joined(value: object) -> object:
     return " ".join(map(str, value)) if isinstance(value, list) else value
-
-
-def _stripped(value: object) -> object:
-    return value.strip() if isinstance(value, str) else value
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _variable_text(value: object) -> object:
@@ -86,7 +78,7 @@ class BaselineTable(Table):
 
 
 class PackTable(Table):
-    name: Annotated[str, BeforeValidator(_stripped), Field(min_length=1, coerce_numbers_to_str=True)]
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), Field(coerce_numbers_to_str=True)]
     flags: Annotated[str, BeforeValidator(_joined)] | None = None
 
 
@@ -117,7 +109,7 @@ class SearchTable(Table):
     seed: Annotated[Whole, Field(lt=1 << 63)] = 0
     stop_early: Annotated[bool, Field(strict=True)] = True
     sampler: Annotated[str, one_of(SAMPLERS)] = "model"
-    learn_from: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)] = ()
+    learn_from: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], ONE_OR_MANY] = ()
 
 
 class TimeoutsTable(Table):

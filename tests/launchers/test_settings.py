@@ -10,8 +10,7 @@ from mxtune.errors import InputError, SweepError
 from mxtune.launchers.base import Reservation
 from mxtune.launchers.jobset.launcher import JobSetLauncher
 from mxtune.launchers.jobset.settings import JobSetSettings
-from mxtune.launchers.ray.launcher import RayLauncher
-from mxtune.launchers.ray.settings import RaySettings
+from mxtune.launchers.ray.launcher import RayLauncher, RaySettings
 from mxtune.launchers.slurm import SlurmLauncher, SlurmSettings
 from mxtune.launchers.ssh import SshSettings
 from mxtune.launchers.tpus import ACCELERATORS

@@ -11,7 +11,9 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import send_handle
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
 
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.launchers.allocation import CLIENT_TIME, ClientError, Queue, one_line
@@ -19,10 +21,21 @@ from mxtune.launchers.base import LauncherKind, Reservation
 from mxtune.launchers.channels.connecting import Target
 from mxtune.launchers.channels.launcher import ChannelLauncher
 from mxtune.launchers.channels.pipes import Pipe
-from mxtune.launchers.ray.settings import RaySettings
+from mxtune.launchers.settings import SliceSettings, Word
 from mxtune.launchers.tpus import CHIPS_PER_HOST, find_accelerator
 
 _ACCESS = "check `address` in [ray], and that this machine has the cluster's versions of Ray and Python"
+
+
+class RaySettings(SliceSettings):
+    address: Word | None = None
+    resources: dict[Word, Annotated[float, Field(gt=0, strict=True, allow_inf_nan=False)]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _whole_hosts(self) -> Self:
+        if self.accelerator and "TPU" in self.resources:
+            raise ValueError("resources names TPU, but accelerator and topology already take every chip; remove it")
+        return self
 
 
 class RayLauncher(ChannelLauncher):

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from mxtune.errors import SweepError
-from mxtune.launchers.ray.launcher import RayLauncher
-from mxtune.launchers.ray.settings import RaySettings
+from mxtune.launchers.ray.launcher import RayLauncher, RaySettings
 from tests.launchers import cluster_checks as checks
 from tests.launchers.ray.rig import placement_groups, ray_cluster, variables_of_a_task
 from tests.launchers.test_setup import check_setup
