@@ -57,6 +57,9 @@ class FlagSet(Mapping[str, FlagValue]):
         """A value as libtpu is given it."""
         return self._texts[name]
 
+    def texts(self) -> dict[str, str]:
+        return dict(self._texts)
+
     def switch(self, name: str) -> bool | None:
         """A boolean flag, in any spelling that libtpu takes. None if it is not set, or is not a boolean."""
         truth = KINDS["bool"].read(self._texts.get(name, ""))

@@ -24,7 +24,7 @@ def _flags_from_store(texts: object) -> FlagSet:
 StoredFlags = Annotated[
     FlagSet,
     PlainValidator(_flags_from_store),
-    PlainSerializer(lambda flags: {name: flags.text(name) for name in flags}),
+    PlainSerializer(lambda flags: flags.texts()),
 ]
 
 

@@ -32,10 +32,10 @@ def _earlier_run(name: str, run: Run, cases: Sequence[Case]) -> EarlierRun:
         timed = run.observation(launch).seconds
         if launch.counted and timed and not launch.premap.exhausted:
             seconds = {case.name: _seconds_of(case, run.sweep.cases, timed) for case in cases}
-            launches.append(EarlierLaunch(flags=_texts(launch.flags), seconds=seconds))
+            launches.append(EarlierLaunch(flags=launch.flags.texts(), seconds=seconds))
     refuted = run.result is not None and run.result.verdict == "keep"
     winner = FlagSet() if refuted else run.candidate
-    return EarlierRun(name=name, launches=tuple(launches), winner=_texts(winner))
+    return EarlierRun(name=name, launches=tuple(launches), winner=winner.texts())
 
 
 def _seconds_of(case: Case, earlier: Sequence[Case], seconds: Mapping[str, float]) -> float:
@@ -48,7 +48,3 @@ def _seconds_of(case: Case, earlier: Sequence[Case], seconds: Mapping[str, float
         return abs(math.log((other.bytes or 1) / (case.bytes or 1))), other.name != case.name
 
     return seconds[min(alike, key=unlikeness).name]
-
-
-def _texts(flags: FlagSet) -> dict[str, str]:
-    return {name: flags.text(name) for name in flags}

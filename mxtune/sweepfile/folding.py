@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mxtune.profiles.shape import JobShape
@@ -79,12 +79,8 @@ def _stand_in(members: Sequence[Case], shape: JobShape) -> Case:
         while unit * 2 <= _CLOSE * mean:
             unit *= 2
         size = max(round(mean / unit), 1) * unit if unit <= _CLOSE * mean else math.ceil(mean)
-    overlaps = [_in_flight(members, moment) for moment in shape.together]
+    overlaps = [sum(moment.get(case.name, 0) for case in members) for moment in shape.together]
     return replace(heaviest, bytes=size, calls=calls, in_flight=max(overlaps + [case.in_flight for case in members]))
-
-
-def _in_flight(members: Sequence[Case], moment: Mapping[str, int]) -> int:
-    return sum(moment.get(case.name, 0) for case in members)
 
 
 def _named(folds: Sequence[Fold]) -> list[Fold]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mxtune.engines.base import EngineKind
 from mxtune.engines.command.frameworks import FRAMEWORKS
-from mxtune.engines.kinds import ENGINES, ON_TPUS, RUNS_ANYWHERE
+from mxtune.engines.kinds import ENGINES, ON_TPUS
 from mxtune.errors import InputError
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import PREMAP
@@ -66,11 +66,6 @@ _CASES = """
 #   op: all_reduce | reduce_scatter | all_gather | all_to_all | permute
 #   bytes: input per device; calls: per step; in_flight: how many run at once
 """
-
-
-def default_engine(job: KnownJob, proxy: bool = False) -> str:
-    """One that uses the job's cluster where that is known, and else one that runs anywhere."""
-    return ON_TPUS.name if job.gke or proxy else RUNS_ANYWHERE.name
 
 
 def draft_for_job(engine: str, job: KnownJob) -> tuple[str, list[str]]:

@@ -36,7 +36,8 @@ def command(
     ] = None,
 ) -> None:
     """Write a commented sweep file, for your own job if given how it is launched, its profile or its compiled HLO."""
-    from mxtune.sweepfile.init import default_engine, draft_for_job, draft_proxy
+    from mxtune.engines.kinds import ON_TPUS, RUNS_ANYWHERE
+    from mxtune.sweepfile.init import draft_for_job, draft_proxy
     from mxtune.sweepfile.known_job import read_sources
     from mxtune.sweepfile.schema import check_engine
 
@@ -49,7 +50,7 @@ def command(
     if not all(source.strip() for source in sources):
         raise InputError("--from is empty; name a submit script, a JobSet, a profile or a file of compiled HLO text")
     job = read_sources(sources)
-    engine = engine or default_engine(job, proxy)
+    engine = engine or (ON_TPUS.name if job.gke or proxy else RUNS_ANYWHERE.name)
     text, remarks = draft_for_job(engine, job)
     if full_size:
         write_atomic(full_size, text)
