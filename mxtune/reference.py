@@ -72,9 +72,13 @@ class PublicFigure:
         return f"{PUBLIC_SOURCE}, dcn/{self.file}"
 
 
-def _curve(generation: TpuGeneration, op: Collective, file: str, gbits: Mapping[int, float]) -> list[PublicFigure]:
+def _curve(
+    generation: TpuGeneration, op: Collective, file: str, gbits: Mapping[int, float], slices: int = 2, launches: int = 1
+) -> list[PublicFigure]:
     return [
-        PublicFigure(generation=generation, collective=op, bytes=size, gbit=gbit, file=file)
+        PublicFigure(
+            generation=generation, collective=op, bytes=size, gbit=gbit, file=file, slices=slices, launches=launches
+        )
         for size, gbit in gbits.items()
     ]
 
@@ -90,31 +94,9 @@ PUBLIC_FIGURES = (
     *_curve(TPU7X, ALL_REDUCE, _TPU7X_SIZES, {64 * MiB: 155.8, 256 * MiB: 168.8}),
     *_curve(TPU7X, ALL_GATHER, _TPU7X_SIZES, {64 * MiB: 173.2, 256 * MiB: 219.9, GiB: 257.1}),
     *_curve(TPU7X, PERMUTE, _TPU7X_SIZES, {64 * MiB: 172.1, 256 * MiB: 218.6, GiB: 294.6}),
-    PublicFigure(
-        generation=V6E,
-        collective=ALL_REDUCE,
-        bytes=GiB,
-        gbit=198.0,
-        launches=3,
-        file="v6e/results/optsweep/SUMMARY.txt at cecb26e",
-    ),
-    PublicFigure(
-        generation=TPU7X,
-        collective=ALL_REDUCE,
-        bytes=GiB,
-        gbit=162.5,
-        launches=3,
-        file="v6e/results/tpu7x/SUMMARY.md at 33fa7d9",
-    ),
-    PublicFigure(
-        generation=TPU7X,
-        collective=ALL_REDUCE,
-        bytes=256_000_000,
-        gbit=95.1,
-        slices=8,
-        launches=3,
-        file="v6e/results/tpu7x/DP-SCALING.md at 651f370",
-    ),
+    *_curve(V6E, ALL_REDUCE, "v6e/results/optsweep/SUMMARY.txt at cecb26e", {GiB: 198.0}, launches=3),
+    *_curve(TPU7X, ALL_REDUCE, "v6e/results/tpu7x/SUMMARY.md at 33fa7d9", {GiB: 162.5}, launches=3),
+    *_curve(TPU7X, ALL_REDUCE, "v6e/results/tpu7x/DP-SCALING.md at 651f370", {256_000_000: 95.1}, slices=8, launches=3),
 )
 
 # Where other flags did much better than libtpu's defaults.
