@@ -3,6 +3,7 @@
 It is checked against libtpu's own profiles on a CPU. That TPUs plan alike is likely but unproven, so it is a hint.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -105,14 +106,5 @@ def _even_cuts(elements: int, least: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _divisors(number: int) -> tuple[int, ...]:
-    divisors, factor = [1], 2
-    while number > 1:
-        if factor * factor > number:
-            factor = number
-        multiples = divisors
-        while number % factor == 0:
-            number //= factor
-            multiples = [divisor * factor for divisor in multiples]
-            divisors = divisors + multiples
-        factor += 1 if factor == 2 else 2
-    return tuple(sorted(divisors))
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return tuple(sorted({*small, *(number // each for each in small)}))
