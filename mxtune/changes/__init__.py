@@ -8,8 +8,6 @@ from mxtune.changes.profiles import diff_profiles
 from mxtune.errors import InputError
 from mxtune.findings import Diagnosis
 
-__all__ = ["are_benches", "diff_paths"]
-
 
 def are_benches(before: str, after: str) -> bool:
     """Otherwise they are taken for profiles. One of each is an `InputError`."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from mxtune.engines.base import LinkMeasurement, Request, Setup
 from mxtune.engines.bundle import WORKER, WORKER_FILE, read_answer, worker_archive
-from mxtune.engines.failures import PIECE_TOO_LARGE, classify, host_failure
+from mxtune.engines.failures import classify
+from mxtune.engines.host_end import PIECE_TOO_LARGE, HostEnd
 from mxtune.engines.settings import BenchmarkSettings
 from mxtune.errors import InputError
 from mxtune.jobs import Cluster, Host, Job, Process
@@ -174,6 +175,7 @@ def run_worker(cluster: Cluster, job: Job, libtpu: str | None) -> Answers | Fail
     answers = {}
     for host in result.hosts:
         if (answer := read_answer(job.folder, host.host.name)) is None:
-            return host_failure("no-output", f"the worker on {host.host.name} ended without leaving its results", host)
+            message = f"the worker on {host.host.name} ended without leaving its results"
+            return HostEnd(host).failure("no-output", message)
         answers[host.host.name] = answer
     return answers

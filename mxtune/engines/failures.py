@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mxtune.diagnose.triage import Incident, triage
-from mxtune.engines.host_end import LONGEST_QUOTE, PIECE_TOO_LARGE, HostEnd, rejection_by
+from mxtune.engines.host_end import LONGEST_QUOTE, HostEnd, rejection_by
 from mxtune.engines.lost import (
     busy_host,
     fault_of_the_cluster,
@@ -23,8 +23,6 @@ from mxtune.profiles.logs import HostLog
 from mxtune.results import Failure, FailureKind
 from mxtune.units import format_size
 from mxtune.worker import status
-
-__all__ = ["PIECE_TOO_LARGE", "classify", "failure_in_logs", "hidden_failure", "host_failure", "rejection_by"]
 
 _WORKER_KINDS: dict[str, FailureKind] = {
     "wrong-result": "wrong-result",
@@ -78,10 +76,6 @@ def failure_in_logs(logs: Sequence[HostLog], mid_run: bool) -> Failure | None:
     lost = fault_of_the_cluster(incidents, mid_run)
     failure = told_by(lost or incidents[0], lost=bool(lost))
     return replace(failure, mid_run=mid_run)
-
-
-def host_failure(kind: FailureKind, message: str, host: HostResult) -> Failure:
-    return HostEnd(host).failure(kind, message)
 
 
 def _refused(ends: Sequence[HostEnd], libtpu: str | None) -> Failure | None:

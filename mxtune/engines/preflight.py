@@ -8,7 +8,8 @@ from typing import Any
 
 from mxtune.engines.base import Setup
 from mxtune.engines.bundle import WORKER, WORKER_FILE, read_answer, worker_archive
-from mxtune.engines.failures import classify, rejection_by
+from mxtune.engines.failures import classify
+from mxtune.engines.host_end import rejection_by
 from mxtune.errors import InputError, MxtuneError, SweepError
 from mxtune.findings import Finding
 from mxtune.flags.ask import Answer

@@ -1,20 +1,14 @@
 """Filling a page's template. Whatever is not already markup is escaped."""
 
-from collections.abc import Mapping
-
 import jinja2
 from markupsafe import Markup
 
-from mxtune.flags.flagset import FlagSet, FlagValue
+from mxtune.flags.flagset import FlagSet
 from mxtune.report.terminal import printable
 
 
 def _clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
-
-
-def _flag_string(flags: Mapping[str, FlagValue]) -> str:
-    return str(FlagSet(flags))
 
 
 def _visible(value: object) -> object:
@@ -32,5 +26,5 @@ def fill(template: str, **values: object) -> str:
         lstrip_blocks=True,
         finalize=_visible,
     )
-    environment.filters.update(clip=_clip, flag_string=_flag_string)
+    environment.filters.update(clip=_clip, flag_string=lambda flags: str(FlagSet(flags)))
     return environment.get_template(template).render(values)

@@ -14,7 +14,8 @@ from mxtune.engines.command.frameworks import FRAMEWORKS
 from mxtune.engines.command.metric import NAN_LOSS, MetricError, Printed, measurement_of
 from mxtune.engines.command.settings import CommandSettings
 from mxtune.engines.command.watch import Watch
-from mxtune.engines.failures import PIECE_TOO_LARGE, classify, hidden_failure, host_failure
+from mxtune.engines.failures import classify, hidden_failure
+from mxtune.engines.host_end import PIECE_TOO_LARGE, HostEnd
 from mxtune.engines.libtpu_env import libtpu_env
 from mxtune.engines.output import read_output
 from mxtune.engines.preflight import SurveyError, survey_hosts
@@ -158,13 +159,13 @@ class CommandEngine:
             failure = classify(result, self._libtpu, mid_run=steps > 0)
         if watch.fatal and not failure:  # the job may have been stopped for it, so its steps cannot count
             host, line = watch.fatal
-            failure = host_failure("crashed", f"{host.name} failed: {line}", hosts[host.name])
+            failure = HostEnd(hosts[host.name]).failure("crashed", f"{host.name} failed: {line}")
         if failure:
             return self._with_advice(failure, result, steps)
         try:
             return measurement_of(printed, self._settings, self._cases, wall_seconds)
         except MetricError as error:
-            failure = host_failure(error.kind, str(error), hosts.get(error.host or "", result.hosts[0]))
+            failure = HostEnd(hosts.get(error.host or "", result.hosts[0])).failure(error.kind, str(error))
             return replace(failure, unexplained=error.kind == "no-output", mid_run=steps > 0)
 
     def _with_advice(self, failure: Failure, result: JobResult, steps: int) -> Failure:

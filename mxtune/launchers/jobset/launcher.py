@@ -246,10 +246,6 @@ def _hosts_per_slice(settings: JobSetSettings, folder: Path) -> int:
     return next((count for count in counts if settings.chips_per_host(count) == asked), counts[0])
 
 
-def _job_processes(settings: JobSetSettings, folder: Path) -> int:
-    return count_processes(_template_if_readable(settings, folder), settings)
-
-
 def _replaced_command(settings: JobSetSettings, folder: Path) -> tuple[str, ...]:
     """Without a TPU container, the first may be a sidecar, which keeps its command."""
     template = _template_if_readable(settings, folder)
@@ -264,7 +260,7 @@ JOBSET = LauncherKind(
     needs_table=True,
     holds_tpus=lambda settings: True,
     hosts_per_slice=_hosts_per_slice,
-    job_processes=_job_processes,
+    job_processes=lambda settings, folder: count_processes(_template_if_readable(settings, folder), settings),
     replaced_command=_replaced_command,
     nic_advice=(
         "give the pods that NIC: with host_network = true in [jobset], or by a claim in the pod template"
