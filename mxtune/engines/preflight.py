@@ -28,7 +28,7 @@ class SurveyError(SweepError):
 
 @dataclass(frozen=True)
 class HostSurvey:
-    """What each host reported, by name; `worker/survey.py` has the keys."""
+    """What each host reported, by name; `worker.machine.survey` has the keys."""
 
     reports: Mapping[str, Mapping[str, Any]]
 

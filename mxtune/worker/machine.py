@@ -1,4 +1,4 @@
-"""What this host has, found without importing jax or loading libtpu."""
+"""What this host has, found without importing jax or loading libtpu into this process."""
 
 import contextlib
 import ctypes
@@ -9,12 +9,28 @@ import platform
 import socket
 import struct
 from pathlib import Path
+from typing import Any
 
 from mxtune.flags import ask_child
 
 _SIOCGIFFLAGS, _SIOCETHTOOL, _ETHTOOL_GDRVINFO = 0x8913, 0x8946, 3
 _IFF_UP, _IFF_LOOPBACK, _RTF_GATEWAY, _RTF_REJECT = 0x1, 0x8, 0x2, 0x200
 _VIRTUAL_DRIVERS = ("veth", "bridge", "dummy")
+
+
+def survey(flags: str | None) -> dict[str, Any]:
+    """What a host reports before a sweep. Without `flags` to ask it about, libtpu is not loaded."""
+    return {
+        "versions": versions(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": cpu_description(),
+        "memory": memory(),
+        "has_tpu": ask_child.has_tpu(),
+        "has_libtpu": libtpu_path() is not None,
+        "way_out": way_out(),
+        "has_own_flags": bool(os.environ.get("LIBTPU_INIT_ARGS", "").strip()),
+        "libtpu_answer": None if flags is None else ask_child.ask(flags),
+    }
 
 
 def versions() -> dict[str, str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mxtune.worker.backend import Backend
+from mxtune.worker.machine import survey
 from mxtune.worker.spec import Spec
 from mxtune.worker.status import Stages, WorkerError, say
 from mxtune.worker.timing import TimingLoop
@@ -35,8 +36,6 @@ def main() -> NoReturn:
 
 def _dispatch(command: str, who: str, flags: str | None = None) -> None:
     if command == "survey":
-        from mxtune.worker.survey import survey
-
         _answer(who, survey(flags))
     else:
         _launch(Spec.from_json(Path("spec.json").read_text()), int(who), measure=command == "measure")
