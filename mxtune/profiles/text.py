@@ -25,7 +25,8 @@ _ESCAPES = re.compile(
 
 def strip_colours(text: str) -> str:
     """Without colour codes and the terminal's other escape sequences."""
-    return _ESCAPES.sub("", text)
+    may_have = "\x1b" in text or "\\" in text or "#033" in text  # far quicker than the search
+    return _ESCAPES.sub("", text) if may_have else text
 
 
 def read_blocks(path: Path) -> Iterator[str]:

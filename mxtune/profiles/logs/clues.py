@@ -7,39 +7,30 @@ from typing import NamedTuple
 
 from mxtune.profiles.logs import troubles
 from mxtune.profiles.logs.lines import Ending, Line, host_in, lines_with
+from mxtune.profiles.logs.needles import Wording, matches
 from mxtune.profiles.logs.troubles import Said
 
-_NEEDLES = (  # a plain search for these skips all other lines, far faster than the patterns could
-    "argv[",
-    "Running on machine",
-    "Preallocated ",
-    "NUMA nodes is",
-    "tor peak usage",
-    "llocator failed",
-    "Allocator almost",
-    "larger than max",
-    " flag '",
-    "in XLA_FLAGS",
-)
 _N = r"(\d{1,20})"
 _POOL = rf"(?: Allocator Stats\. Total: {_N} Free: \d+ Peak: {_N})?"
-_PATTERNS = {
-    kind: re.compile(pattern)
-    for kind, pattern in {
-        "argument": rf"argv\[{_N}\]: '(.*(?=')|.*)",
-        "machine": r"Running on machine: (\S+)",
-        "pool": rf"Preallocated {_N} bytes with Mega[sS]cale",
-        "transport": troubles.TRANSPORT_READY,
-        "numa": rf"Creating numa aware allocators, number of NUMA nodes is {_N}",
-        "peak": rf"Mega[sS]cale allo(?:ca|ac)tor peak usage: {_N}",
-        "failed": rf"(?:Allocator failed to allocate|from allocator failed\. Bytes): ?{_N}(?: bytes)?{_POOL}",
-        "full": rf"Allocator almost full\.?{_POOL}",
-        "too-large": rf"(?:Sent|Received) message larger than max(?: \({_N} vs)?",
-        "unknown": r"(ERROR: Unknown command line flag '([^']*)'.*)",
-        "illegal": r"(ERROR: (?:Illegal value '.*' specified|Missing the value|Negative form) .*?flag '([^']*)')",
-        "xla-flags": r"(Unknown flags? in XLA_FLAGS: *-*(\w*).*)",
-    }.items()
+WORDINGS = {
+    "argument": Wording(rf"argv\[{_N}\]: '(.*(?=')|.*)", "argv["),
+    "machine": Wording(r"Running on machine: (\S+)", "Running on machine"),
+    "pool": Wording(rf"Preallocated {_N} bytes with Mega[sS]cale", "Preallocated "),
+    "transport": troubles.WORDINGS["ready"],
+    "numa": Wording(rf"Creating numa aware allocators, number of NUMA nodes is {_N}", "NUMA nodes is"),
+    "peak": Wording(rf"Mega[sS]cale allo(?:ca|ac)tor peak usage: {_N}", "tor peak usage"),
+    "failed": Wording(
+        rf"(?:Allocator failed to allocate|from allocator failed\. Bytes): ?{_N}(?: bytes)?{_POOL}", "llocator failed"
+    ),
+    "full": Wording(rf"Allocator almost full\.?{_POOL}", "Allocator almost"),
+    "too-large": Wording(rf"(?:Sent|Received) message larger than max(?: \({_N} vs)?", "larger than max"),
+    "unknown": Wording(r"(ERROR: Unknown command line flag '([^']*)'.*)", "flag '"),
+    "illegal": Wording(
+        r"(ERROR: (?:Illegal value '.*' specified|Missing the value|Negative form) .*?flag '([^']*)')", "flag '"
+    ),
+    "xla-flags": Wording(r"(Unknown flags? in XLA_FLAGS: *-*(\w*).*)", "in XLA_FLAGS"),
 }
+_NEEDLES = [needle for wording in (*WORDINGS.values(), *troubles.WORDINGS.values()) for needle in wording.needles]
 _HEADER = re.compile(r"[IWEF](?:\d{4})?(\d{4} \d\d:\d\d:\d+(?:\.\d+)?) +(\d+) \S+:\d+\] ")
 _MESSAGE = re.compile(r"(?<!\S)(?:[\w.]*(?:Error|Exception):|RESOURCE_EXHAUSTED|CLIENT:|SERVER:|Retrying|Allocation)")
 _RUNTIME_LINE = re.compile(r"\.(?:cc|h):\d+\] ")
@@ -77,7 +68,7 @@ class LastLine(NamedTuple):
 
 def read_clues(blocks: Iterable[str]) -> Iterator[tuple[Origin, Clue | Said | LastLine]]:
     reader, ending = _Reader(), Ending()
-    for line in lines_with((*_NEEDLES, *troubles.NEEDLES), blocks, ending):
+    for line in lines_with(_NEEDLES, blocks, ending):
         yield from reader.read(line)
     yield from reader.close(ending)
 
@@ -137,10 +128,7 @@ class _Reader:
         return label if label in self._labels or could_be_host else ""
 
     def _clue(self, line: Line) -> tuple[Origin, Clue] | None:
-        for kind, pattern in _PATTERNS.items():
-            match = pattern.search(line.text)
-            if not match:
-                continue
+        for kind, match in matches(WORDINGS, line.text):
             prefix = line.text[: match.start()]
             header = _HEADER.search(prefix)
             label = line.host or self._label(prefix[: header.start()] if header else _MESSAGE.split(prefix)[0], True)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mxtune.profiles.logs.needles import Needles
 from mxtune.profiles.text import strip_colours
 from mxtune.units import MiB
 
@@ -67,16 +68,17 @@ class Ending:
 
 def lines_with(needles: Sequence[str], blocks: Iterable[str], ending: Ending) -> Iterator[Line]:
     """Each line that holds one of `needles`, without colour codes, from plain text or a Cloud Logging export."""
+    sought = Needles(needles)
     for entry in _entries(needles, blocks):
         if isinstance(entry, str):
             if entry:
                 ending.blocks.append(entry)
-            yield from map(Line, _search(needles, entry))
+            yield from map(Line, sought.lines(entry))
             continue
         host = "-".join(filter(None, (_first(entry, _HOST_KEYS), _first(entry, ["resource.labels.worker_id"]))))
         time = _first(entry, _TIME_KEYS)
         ending.times[host] = max(time, ending.times.get(host, ""))
-        yield from (Line(text, host, time) for text in _search(needles, _first(entry, _TEXT_KEYS)))
+        yield from (Line(text, host, time) for text in sought.lines(_first(entry, _TEXT_KEYS)))
 
 
 def lines_of(blocks: Iterable[str]) -> Iterator[str]:
@@ -119,19 +121,6 @@ def host_in(prefix: str) -> str:
             is_more = numbered and numbered.end() > word.end()
             return " ".join(re.findall(r"\w+", numbered[0])) if numbered and is_more else word[0]
     return ""
-
-
-def _search(needles: Sequence[str], text: str) -> list[str]:
-    """The lines that hold a needle, in order. A very long one is cut down to the part around it."""
-    spans = set()
-    for needle in needles:
-        found = text.find(needle)
-        while found >= 0:
-            end = text.find("\n", found)
-            end = len(text) if end < 0 else end
-            spans.add((max(text.rfind("\n", 0, found) + 1, found - 1024), min(end, found + 8192)))
-            found = text.find(needle, end)
-    return [strip_colours(text[start:end]) for start, end in sorted(spans)]
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:

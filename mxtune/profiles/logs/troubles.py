@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from mxtune.profiles.logs.digests import DETAIL, HEADLINE, LISTED_WORKER, Culprit, read_digest
+from mxtune.profiles.logs.needles import Wording, matches
 
 STOP_LINE = "[mxtune stopped the job here]"  # what a job says of its own stopping is no fault
 TRANSPORT_READY = "MegaScale transport init succeeded"
@@ -30,13 +31,6 @@ TroubleKind = Literal[
     "start-up",  # a deadline passed before MegaScale was up
 ]
 
-NEEDLES = (  # every line that matters holds one of these
-    *("F0", "F1", "F20", ": F ", "Check failed", "Aborting the coordinator"),
-    *("Megascale ", "MegaScale ", "halted with", "ause: ", "orkers:", " are:", "Example hosts", " : ", "-task"),
-    *("SLICE_FAILURE_", "Session ", "SliceBuilder", "MXLA error", "imeout on", "HarvestTelemetry"),
-    *("*** SIG", "Fatal Python", "terminate called", "core dumped", "Segmentation fault", "Killed", "EXIT_CODE="),
-    *("DEADLINE_EXCEEDED", "RegisterTask", "TPU initialization", "/dev/", "already in use", "lockfile", STOP_LINE),
-)
 ECHO = re.compile(  # what a process says when a peer has gone
     r"connection (?:closed|reset) by (?:peer|remote)|socket closed|broken pipe|another task (?:died|has crashed)"
     r"|stopped sending heartbeats|detected fatal errors|tasks? (?:is|are) unhealthy|connection refused"
@@ -47,30 +41,42 @@ ECHO = re.compile(  # what a process says when a peer has gone
 TPU_BUSY = r"TPU is already in use|libtpu.{0,20}lockfile|/dev/(?:vfio|accel).{0,200}(?:resource busy|already in use)"
 
 _KINDS: dict[str, TroubleKind] = {kind: kind for kind in get_args(TroubleKind)}
-_PATTERNS = {  # the first that matches says what a line is
-    kind: re.compile(pattern)
-    for kind, pattern in {
-        "stopped": re.escape(STOP_LINE),
-        "ready": TRANSPORT_READY,
-        "digest": HEADLINE,
-        "detail": DETAIL,
-        "slice": r"(?:Detected failure )?SLICE_FAILURE_[A-Z]|MaybeInitializeSliceBuilder failed.*START_SESSION"
+WORDINGS = {  # the first that matches says what a line is
+    "stopped": Wording(re.escape(STOP_LINE), STOP_LINE),
+    "ready": Wording(TRANSPORT_READY, TRANSPORT_READY),
+    "digest": Wording(HEADLINE, "Megascale detects", "halted with"),
+    "detail": Wording(DETAIL, "ause: ", "orkers:", " are:", "Example hosts"),
+    "slice": Wording(
+        r"(?:Detected failure )?SLICE_FAILURE_[A-Z]|MaybeInitializeSliceBuilder failed.*START_SESSION"
         r"|Session (?:master detected|manager lost connection|is failing due to)",
-        "waited": r"(?:DEADLINE_EXCEEDED: )?Megascale (?:hang detected|HANG_DETECTED)",
-        "sflag": r"Wait timeout on sflag|Sflag wait timeout on op",
-        "no-digest": r"TpuDiagnosticCoordinator::HarvestTelemetry failed",
-        "echo": r"Aborting the coordinator|(?:ABORTED: )?Runtime cancelled the launch due to detected MXLA error"
+        *("SLICE_FAILURE_", "SliceBuilder", "Session "),
+    ),
+    "waited": Wording(
+        r"(?:DEADLINE_EXCEEDED: )?Megascale (?:hang detected|HANG_DETECTED)", "Megascale hang", "Megascale HANG"
+    ),
+    "sflag": Wording(r"Wait timeout on sflag|Sflag wait timeout on op", "imeout on"),
+    "no-digest": Wording(r"TpuDiagnosticCoordinator::HarvestTelemetry failed", "HarvestTelemetry"),
+    "echo": Wording(
+        r"Aborting the coordinator|(?:ABORTED: )?Runtime cancelled the launch due to detected MXLA error"
         r"|WatchDog Timebomb for MegaScale cancellation",
-        "busy": f"(?i:{TPU_BUSY})",
-        "start-up": r"DEADLINE_EXCEEDED|CoordinationService/RegisterTask|Failed to establish SliceBuilder"
+        *("Aborting the coordinator", "MXLA error", "Timebomb for"),
+    ),
+    "busy": Wording(f"(?i:{TPU_BUSY})", "already in use", "lockfile", "/dev/"),
+    "start-up": Wording(
+        r"DEADLINE_EXCEEDED|CoordinationService/RegisterTask|Failed to establish SliceBuilder"
         r"|TPU initialization failed.*(?:Failed to connect|[Tt]imed out)",
-        "fatal": rf"{FATAL_HEADER}|^Check failed: ",  # some exports drop the header
-        "signal": r"\*\*\* SIG(?:ABRT|SEGV|BUS|ILL|FPE)\b|Fatal Python error: |terminate called "
+        *("DEADLINE_EXCEEDED", "RegisterTask", "SliceBuilder", "TPU initialization"),
+    ),
+    # Some exports drop the header.
+    "fatal": Wording(rf"{FATAL_HEADER}|^Check failed: ", "F0", "F1", "F20", ": F ", "Check failed"),
+    "signal": Wording(
+        r"\*\*\* SIG(?:ABRT|SEGV|BUS|ILL|FPE)\b|Fatal Python error: |terminate called "
         r"|(?:Aborted|Bus error|Illegal instruction) +\(core dumped\)|Segmentation fault(?: +\(core dumped\)|  |$)"
         rf"|(?<=\d )Killed  .*python|(?<!\S)Killed$|OOMKilled|Out of memory: Killed process|{EXIT_REPORT}",
-        # A worker and its error, or a worker alone, if a digest is above it.
-        "halted": rf"(?:^ *|(?<=  ))(?:\S+ : \S|{LISTED_WORKER})",
-    }.items()
+        *("*** SIG", "Fatal Python", "terminate called", "core dumped", "Segmentation fault", "Killed", "EXIT_CODE="),
+    ),
+    # A worker and its error, or a worker alone, if a digest is above it.
+    "halted": Wording(rf"(?:^ *|(?<=  ))(?:\S+ : \S|{LISTED_WORKER})", " : ", "-task"),
 }
 _FATAL = re.compile(rf"{FATAL_HEADER}|Aborting the coordinator|Timebomb for MegaScale")
 _MILD = re.compile(r"[IW]\d{4,8} \d\d:\d\d:\d\d")
@@ -92,7 +98,7 @@ _LAST_WORDS = 8  # lines that may follow an exception: the rest of its message, 
 
 
 class Said(NamedTuple):
-    """A line of one of `_PATTERNS`' kinds. `time` is ``mmdd hh:mm:ss.uuuuuu``, or empty."""
+    """A line of one of `WORDINGS`' kinds. `time` is ``mmdd hh:mm:ss.uuuuuu``, or empty."""
 
     time: str
     kind: str
@@ -116,10 +122,7 @@ class Trouble:
 
 def find_trouble(text: str) -> tuple[str, int, bool] | None:
     """A line's kind, where the telling part starts, and whether it is fatal."""
-    for kind, pattern in _PATTERNS.items():
-        match = pattern.search(text)
-        if not match:
-            continue
+    for kind, match in matches(WORDINGS, text):
         if kind == "start-up" and _MILD.search(text, 0, match.start()):
             return None  # a retry
         return kind, match.start(), kind in ("fatal", "signal") or bool(_FATAL.search(text))
