@@ -66,9 +66,10 @@ def _numbered(keys: list[str]) -> Ints:
 def _nearest(groups: Ints, is_mark: np.ndarray) -> Ints:
     """For each entry, the last mark of its group up to it; or else the next, as when a capture starts in a call."""
     places, marks = np.arange(len(groups), dtype=np.float64), np.flatnonzero(is_mark)
-    earlier = latest_before(groups, places, groups[marks], places[marks])
-    later = latest_before(groups, -places, groups[marks], -places[marks])
-    return np.append(marks, -1)[np.where(earlier >= 0, earlier, later)]
+    found = latest_before(groups, places, groups[marks], places[marks])
+    early = found < 0
+    found[early] = latest_before(groups[early], -places[early], groups[marks], -places[marks])
+    return np.append(marks, -1)[found]
 
 
 def _leaders(ops: list[Instruction], names: Ints) -> Ints:

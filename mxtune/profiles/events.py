@@ -92,7 +92,7 @@ class Trace:
     ends: Floats
     name_texts: Sequence[str]
     stats: Mapping[str, Stat]
-    texts: Callable[[Ints], tuple[Ints, list[str]]]  # for each code, an index into the list
+    texts: Callable[[Ints], list[str]]  # by code
     all_stats: Callable[[int], Mapping[str, Any]]  # of a CONFIG or FLOW row
     write_excerpt: Callable[[IO[bytes]], None] | None = None  # XProf's input. None where the file holds no HLO
     tpus: int = 0  # how many have a plane
@@ -102,16 +102,16 @@ class Trace:
     truncated: str | None = None
 
     def rows(self, *kinds: Kind) -> Ints:
-        return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
+        return np.flatnonzero(np.logical_or.reduce([self.kinds == np.int8(kind) for kind in kinds]))
 
     def _stat(self, name: str, rows: Ints) -> tuple[Floats, Ints]:
-        numbers, codes = np.full(len(rows), np.nan), np.full(len(rows), -1)
-        if (stat := self.stats.get(name)) and len(stat.rows):
-            places = np.full(len(self.kinds), -1, np.int32)
-            places[stat.rows] = np.arange(len(stat.rows))
-            places = places[rows]
-            found = places >= 0
-            numbers[found], codes[found] = stat.numbers[places[found]], stat.codes[places[found]]
+        stat = self.stats.get(name)
+        if not stat:
+            return np.full(len(rows), np.nan), np.full(len(rows), -1)
+        places = np.full(len(self.kinds), -1, np.int32)
+        places[stat.rows] = np.arange(len(stat.rows))
+        places = places[rows]
+        numbers, codes = np.append(stat.numbers, np.nan).take(places), np.append(stat.codes, -1).take(places)
         numbers[np.abs(numbers) > 2.0**62] = np.nan
         return numbers, codes
 
@@ -119,11 +119,10 @@ class Trace:
         labels, indices = np.zeros(len(codes), np.int64), {"": 0}
         if (known := np.flatnonzero(codes >= 0)).size:
             distinct, inverse = np.unique(codes[known], return_inverse=True)
-            found = []
+            found: list[int] = []
             for part in np.split(distinct, range(_TEXTS_AT_ONCE, len(distinct), _TEXTS_AT_ONCE)):
-                places, texts = self.texts(part)
-                found.append(np.array([indices.setdefault(text, len(indices)) for text in texts])[places])
-            labels[known] = np.concatenate(found)[inverse]
+                found += [indices.setdefault(text, len(indices)) for text in self.texts(part)]
+            labels[known] = np.array(found)[inverse]
         return labels, list(indices)
 
     def labels(self, name: str, rows: Ints) -> tuple[Ints, list[str]]:

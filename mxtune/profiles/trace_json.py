@@ -249,7 +249,7 @@ class _Reader:
             ends=starts[kept] + durations[kept],
             name_texts=self.name_texts,
             stats=stats,
-            texts=lambda codes: (np.arange(len(codes)), [texts[code] for code in codes.tolist()]),
+            texts=lambda codes: [texts[code] for code in codes.tolist()],
             all_stats=lambda row: self.whole[int(kept[row])],
             tpus=len(self._tpus()),
             truncated=truncated,

@@ -100,7 +100,7 @@ class _Plane:
         return np.extract(found != run.starts[events], events)
 
     def decode_stats(self, owners: Ints, starts: Ints, ends: Ints) -> Iterator[tuple[str, Stat]]:
-        """The stats that the rules use. A text's code is its position in the file."""
+        """The stats that the rules use. A text's code is a position in the file that holds it."""
         ids, rests = self.buffer.ids(starts, ends)
         which = self.stat_numbers[self.stats.find(ids)]
         wanted = np.flatnonzero(which >= 0)
@@ -111,7 +111,7 @@ class _Plane:
             real, text, ref = (np.flatnonzero(found.tags == each) for each in (_DOUBLE, _STRING, _REF))
             numbers[found.rows[whole]] = found.values[whole]
             numbers[found.rows[real]] = self.buffer.doubles(found.positions[real])
-            codes[found.rows[text]] = found.positions[text]
+            codes[found.rows[text]] = self.buffer.first_copies(found.positions[text])
             codes[found.rows[ref]] = self.stats.name_positions[self.stats.find(found.values[ref])]
         for number in np.flatnonzero(np.bincount(which)).tolist():
             chosen = np.flatnonzero(which == number)
@@ -326,7 +326,7 @@ class _Reader:
             ends=starts + self.decoder.column("durations", np.float64),
             name_texts=self.name_texts,
             stats=self.decoder.stat_columns(),
-            texts=self.buffer.shared_texts,
+            texts=self.buffer.sized_texts,
             all_stats=all_stats,
             write_excerpt=self.excerpt.write if self.excerpt.programs else None,
             tpus=tpus,

@@ -22,7 +22,6 @@ _FIRST_WINDOW, _LAST_WINDOW = 16 * KiB, 512 * KiB  # the columns of one window s
 _RESIDENT = 16 * MiB
 _MOST_FIELDS = 2000
 _LONGEST_TEXT = 256 * KiB
-_LONGEST_SHARED = 256
 _HASH_FACTOR, _HASH_BITS = np.uint64(0x9E3779B97F4A7C15), 14
 
 
@@ -60,18 +59,13 @@ class Round(NamedTuple):
     ends: Ints
 
 
-def _first_alike(texts: np.ndarray) -> Ints:
-    """For byte strings of one size, the first that equals each. One whose hash an earlier string took is its own."""
+def _hash_slots(texts: np.ndarray) -> Ints:
+    """A number of `_HASH_BITS` bits for each of these byte strings."""
     width = -(-texts.itemsize // 8)
-    words = texts.astype(f"S{8 * width}").view(np.uint64).reshape(-1, width)
     hashes = np.zeros(len(texts), np.uint64)
-    for column in words.T:
-        hashes = (hashes ^ hashes >> np.uint64(32) ^ column) * _HASH_FACTOR
-    slots, rows = (hashes >> np.uint64(64 - _HASH_BITS)).astype(np.int64), np.arange(len(texts))
-    owners = np.full(1 << _HASH_BITS, len(texts))
-    np.minimum.at(owners, slots, rows)
-    firsts = owners[slots]
-    return np.where(texts[firsts] == texts, firsts, rows)
+    for words in texts.astype(f"S{8 * width}").view(np.uint64).reshape(-1, width).T:
+        hashes = (hashes ^ hashes >> np.uint64(32) ^ words) * _HASH_FACTOR
+    return (hashes >> np.uint64(64 - _HASH_BITS)).astype(np.int64)
 
 
 class Buffer:
@@ -117,34 +111,31 @@ class Buffer:
     def text(self, start: int, end: int) -> str:
         return self.raw[start : min(end, start + _LONGEST_TEXT)].decode("utf-8", "replace")
 
-    def _sized(self, positions: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """The sizes at these positions and where their bodies start, for one part of the file after another."""
-        for part in np.split(positions, np.flatnonzero(np.diff(positions // _RESIDENT)) + 1):
-            yield self.varints(part)
-            self.touch(int(np.ptp(part)) if len(part) else 0)
-
-    def _texts(self, sizes: Ints, starts: Ints) -> list[str]:
-        bounds = zip(starts.tolist(), (starts + np.minimum(sizes, _LONGEST_TEXT)).tolist(), strict=True)
-        return [self.raw[start:end].decode("utf-8", "replace") for start, end in bounds]
-
     def sized_texts(self, positions: Ints) -> list[str]:
         """The texts whose sizes are at these positions."""
-        return [text for sizes, starts in self._sized(positions) for text in self._texts(sizes, starts)]
+        texts = []
+        for part in np.split(positions, np.flatnonzero(np.diff(positions // _RESIDENT)) + 1):
+            sizes, starts = self.varints(part)
+            bounds = zip(starts.tolist(), (starts + np.minimum(sizes, _LONGEST_TEXT)).tolist(), strict=True)
+            texts += [self.raw[start:end].decode("utf-8", "replace") for start, end in bounds]
+            self.touch(int(np.ptp(part)) if len(part) else 0)
+        return texts
 
-    def shared_texts(self, positions: Ints) -> tuple[Ints, list[str]]:
-        """The same, as indices into a list with few repeats. A writer may spell out one text in every event."""
-        indices: list[Ints] = []
-        texts: list[str] = []
-        for sizes, starts in self._sized(positions):
-            firsts = np.arange(len(sizes))
-            for size in np.flatnonzero(np.bincount(sizes[(sizes > 0) & (sizes <= _LONGEST_SHARED)])).tolist():
-                rows = np.flatnonzero(sizes == size)
-                from_each_byte = np.ndarray(len(self.data) - size + 1, f"S{size}", self.data, strides=1)
-                firsts[rows] = rows[_first_alike(from_each_byte[starts[rows]])]
-            is_first = firsts == np.arange(len(sizes))
-            indices.append(len(texts) + np.cumsum(is_first)[firsts] - 1)
-            texts += self._texts(sizes[is_first], starts[is_first])
-        return np.concatenate(indices), texts
+    def first_copies(self, positions: Ints) -> Ints:
+        """For the texts whose sizes are at these positions, the first of them that holds the same text.
+
+        A writer may spell out one text in every event. One that is long, or whose slot is taken, stands for itself.
+        """
+        firsts, sizes = positions.copy(), self.data[positions]
+        for size in np.flatnonzero(np.bincount(sizes)[:0x80]).tolist():  # these sizes take one byte
+            rows = np.flatnonzero(sizes == size)
+            text_at = np.ndarray(len(self.data) - size, f"S{1 + size}", self.data, strides=1)
+            own = positions[rows]
+            texts = text_at[own]
+            slots, earliest = _hash_slots(texts), np.full(1 << _HASH_BITS, len(self.data))
+            np.minimum.at(earliest, slots, own)
+            firsts[rows] = np.where(text_at[earliest[slots]] == texts, earliest[slots], own)
+        return firsts
 
     def varints(self, at: Ints) -> tuple[Ints, Ints]:
         """`varint` for many positions. Callers check the positions after against their bounds."""

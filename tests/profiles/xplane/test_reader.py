@@ -86,11 +86,10 @@ def test_repeated_texts_keep_their_labels_even_where_hashes_collide(texts):
     line = plane.lines.add()
     for text in texts * 2:
         line.events.add(metadata_id=1, offset_ps=1).stats.add(metadata_id=2, str_value=text)
-    trace = read(XSpace(planes=[plane]).SerializeToString())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "_HASH_BITS", 1)
-        patch.setattr(wire, "_RESIDENT", 500)
-        labels, distinct = trace.labels("buffer_size", trace.rows(Kind.COPY))
+        trace = read(XSpace(planes=[plane]).SerializeToString())
+    labels, distinct = trace.labels("buffer_size", trace.rows(Kind.COPY))
     assert [distinct[label] for label in labels] == texts * 2
     assert distinct == list(dict.fromkeys(["", *texts]))
 
