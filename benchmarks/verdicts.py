@@ -103,7 +103,7 @@ def flat_sweeps(seeds: Sequence[int]) -> tuple[int, int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000, help="confirmations of each job with no gain")
-    parser.add_argument("--gain-trials", type=int, default=300, help="with a gain of 20%%; a third as many with 10%%")
+    parser.add_argument("--gain-trials", type=int, default=600, help="with a gain of 20%%; a third as many with 10%%")
     parser.add_argument("--jobs", type=int, default=200, help="whole sweeps where no flag matters")
     parser.add_argument("--only", action="append", choices=STORIES, help="this row alone; it may be repeated")
     options = parser.parse_args()

@@ -14,16 +14,18 @@ from typing import Literal
 
 import numpy as np
 
+from mxtune.verdict.shift import SLOW_SHARE
+
 Arm = Literal["baseline", "candidate"]
 
 TYPICAL_NOISE = 0.054  # the deviation between launches, in a public sweep on real slices
-DOUBT = 0.007  # the chance of a false claim at the last look: well under the 2% promised, as no noise fits the model
+DOUBT = 0.008  # the chance of a false claim at the last look: well under the 2% promised, as no noise fits the model
 EARLY_DOUBT = 0.006  # and at all earlier looks together: 0.002 each, of the three that 12 launches have
 FIXED_TAIL = 0.015  # left out on each side of a fixed count's 95% interval: under 2.5%, for the same reason
 # The next three were set on simulated noise, to keep false claims under 2% where launches have two speeds.
-PERMUTATION_LEVEL = 1 / 45  # a claim must also pass a test that assumes nothing...
+PERMUTATION_LEVEL = 1 / 40  # a claim must also pass a test that assumes nothing...
 STUDENT_LEVEL = 0.006  # ...and an early one a t test
-LOSS_SHARE = 0.4  # of each bound, for a loss: the model suspects the baseline's first launch, which favours `slower`
+LOSS_SHARE = 0.35  # of each bound, for a loss: the model suspects the baseline's first launch, which favours `slower`
 FUTILE_POWER = 0.1  # an answer is out of reach if the remaining launches would give it less often than this
 SMALLEST_GAIN = 0.01  # less is not worth a change of flags
 SLOW_LAUNCH = 1.5  # times its arm's usual launch: far past real slices' noise, and their cold start of 15%
@@ -45,6 +47,7 @@ class Look:
     doubt: float
     tail: float
     permutation_level: float = PERMUTATION_LEVEL
+    slow_share: float = SLOW_SHARE
     early: bool = False
 
 
@@ -78,7 +81,7 @@ def make_design(most: int, *, stop_early: bool = True, limit: float | None = Non
 
 def first_release_design(most: int) -> Design:
     """The rule of runs that store no design: a fixed count, and no claim on fewer than 7 launches."""
-    look = Look(launches=most, doubt=0.007 if most >= 7 else 0, tail=0.015, permutation_level=1 / 30)
+    look = Look(launches=most, doubt=0.007 if most >= 7 else 0, tail=0.015, permutation_level=1 / 30, slow_share=0.08)
     return Design(looks=(look,))
 
 

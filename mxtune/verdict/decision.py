@@ -66,7 +66,7 @@ class Contrast:
             order=np.arange(len(launches), dtype=float) * in_order,
             hosts=np.array([launch.hosts for launch in launches]),
         )
-        self.shift: Shift = estimate_shift(self.data)
+        self.shift: Shift = estimate_shift(self.data, look.slow_share)
         self.estimate = self._gain_at(0.5)
         self.mean_gain = _rounded(1 - self.data.ratio_of_means(np.clip(means, 1e-12, 1e12)))
         self.candidates = int(self.data.candidate.sum())

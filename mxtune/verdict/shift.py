@@ -22,7 +22,7 @@ NOISES = np.geomspace(0.0005, 2, 38)  # the grid of standard deviations of log t
 NOISE_PRIOR = (math.log(0.04), 1.3)  # of their log: near real slices' 5.4%, and 0.3% to 50% within two deviations
 DRIFTS = np.linspace(-6, 6, 9)  # the grid of drifts from the first launch to the last, in units of the noise
 DRIFT_PRIOR = 2.0  # their deviation: assumed, as nothing public measures drift
-SLOW_SHARE = 0.08  # the chance that any launch is slow: assumed, about one in a confirmation
+SLOW_SHARE = 0.15  # the chance that any launch is slow: high, since expecting too few misleads more than too many
 COLD_SHARE = 0.5  # and that the first on its hosts is: it was 15% slow in a public sweep, and may as well not be
 SLOWNESS = 0.25  # the mean delay of a slow launch, in log time: assumed, somewhat over that cold start
 STRAY_SHARE = 0.002  # the chance of a launch far off on either side: small, but it keeps one from ruling the fit
@@ -75,7 +75,7 @@ class Shift:
         return (self.quantile(0.84) - self.quantile(0.16)) / 2
 
 
-def estimate_shift(data: Comparison) -> Shift:
+def estimate_shift(data: Comparison, slow_share: float = SLOW_SHARE) -> Shift:
     """Sum over a grid of the noise, the drift and each arm's level on each set of hosts.
 
     Given the noise and the drift, the levels are independent, so the shift's likelihood is their cross-correlation.
@@ -94,7 +94,7 @@ def estimate_shift(data: Comparison) -> Shift:
         levels = []
         for arm, middle in ((False, (first + second - centre) / 2), (True, (first + second + centre) / 2)):
             own = rows[data.candidate[rows] == arm]
-            slow = np.where(own == rows[0], COLD_SHARE, SLOW_SHARE)
+            slow = np.where(own == rows[0], COLD_SHARE, slow_share)
             levels.append(_level_likelihood(data.logs[own] - middle, time[own], slow, offsets))
         log_density = log_density + _log_correlation(*levels) + np.log(step)[:, None, None]
 
