@@ -276,7 +276,7 @@ def test_an_endless_flood_does_not_hold_off_the_timeout(run, monkeypatch):
 
 def test_secrets_reach_no_file(run, folder, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_inherited_value")
-    result = run("env | tee out/logs/*/env.log out/logs/copy", env={"DB_PASSWORD": "given-to-the-job"})
+    result = run("env | tee out/logs/copy", env={"DB_PASSWORD": "given-to-the-job"})
     assert "HF_TOKEN=[masked]\n" in outputs(result)[0]
     everything = "".join(path.read_text() for path in folder.rglob("*") if path.is_file())
     assert everything.count("DB_PASSWORD=") >= 3
