@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks import search_jobs
-from benchmarks import search_more_jobs as held_out
+from benchmarks import search_held_out as held_out
+from benchmarks import search_jobs, search_more_jobs
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet
@@ -37,19 +37,25 @@ class Row:
 
 
 HELD_OUT = {
-    "queued": Row(held_out.queued, 12, 80, 0.01),
-    "scheduled": Row(held_out.scheduled, 20, 30, 0.015),
-    "terraced": Row(held_out.terraced, 20, 30, 0.04),
-    "switched-step": Row(held_out.switched_step, 20, 12, 0.08, switches=True),
-    "switched-benchmark": Row(held_out.switched_benchmark, 20, 8, 0.08, switches=True),
+    "ruled": Row(held_out.ruled, 12, 80, 0.01),
+    "sixth-flag": Row(held_out.sixth_flag, 20, 40, 0.015),
+    "rough": Row(held_out.rough, 20, 40, 0.04),
+    "switches-step": Row(held_out.switches_step, 20, 20, 0.08, switches=True),
+    "switches-benchmark": Row(held_out.switches_benchmark, 20, 20, 0.08, switches=True),
 }
 DESIGNED = {
-    "ruled": Row(search_jobs.ruled, 12, 20, 0.01),
+    "queued": Row(search_more_jobs.queued, 12, 80, 0.01),
+    "scheduled": Row(search_more_jobs.scheduled, 20, 30, 0.015),
+    "terraced": Row(search_more_jobs.terraced, 20, 30, 0.04),
+    "switched-step": Row(search_more_jobs.switched_step, 20, 12, 0.08, switches=True),
+    "switched-benchmark": Row(search_more_jobs.switched_benchmark, 20, 8, 0.08, switches=True),
+    "switched-by-case": Row(search_more_jobs.switched_by_case, 20, 8, 0.08, switches=True),
+    "pipelined": Row(search_jobs.ruled, 12, 20, 0.01),
     "starved": Row(search_jobs.starved, 16, 20, 0.015),
     "starved-silently": Row(search_jobs.starved_silently, 16, 20, 0.015),
-    "sixth-flag": Row(search_jobs.sixth_flag, 20, 20, 0.015),
+    "channels": Row(search_jobs.sixth_flag, 20, 20, 0.015),
     "simulated-tpu": Row(search_jobs.simulated_tpu, 12, 20),
-    "rough": Row(search_jobs.rough, 20, 20, 0.04),
+    "bumpy": Row(search_jobs.rough, 20, 20, 0.04),
     "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20, 20),
     "one-number": Row(search_jobs.one_number, 20, 20),
     "crashing": Row(search_jobs.crashing, 16, 20),
@@ -147,16 +153,16 @@ def compare(name: str, row: Row, seeds: range) -> bool:
 
 def learning(seeds: range) -> bool:
     """Each job is paired with itself, searched from nothing."""
-    plain = np.array([scores(held_out.queued, seed, "mxtune", 12)[0] for seed in seeds])
+    plain = np.array([scores(held_out.ruled, seed, "mxtune", 12)[0] for seed in seeds])
     print(f"learning: {len(seeds)} jobs; 12 launches from nothing lost {figure(plain)}")
     met = []
     for said_of, family, launches, allowance in (
-        ("like", held_out.queued_last_month, 6, 0.0),
-        ("misleading", held_out.queued_backwards, 12, 0.005),
+        ("like", held_out.ruled_last_month, 6, 0.0),
+        ("misleading", held_out.ruled_misleading, 12, 0.005),
     ):
         losses = []
         for seed in seeds:
-            job = held_out.queued(seed)
+            job = held_out.ruled(seed)
             losses.append(job.loss(searched(job, launches, earlier=(earlier_run(family(seed)),))[0].candidate()))
         lost = np.array(losses)
         met.append((lost - plain).mean() <= allowance)

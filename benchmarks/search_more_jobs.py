@@ -1,4 +1,4 @@
-"""More model jobs for designing the search: queues, schedulers, terraces, and up to nine switches that act."""
+"""More model jobs for designing the search: queues, schedulers, terraces, and switches of three kinds."""
 
 from dataclasses import replace
 
@@ -58,25 +58,6 @@ def queued(seed: int) -> Job:
     """Times follow the pieces and reads, by a law of queues and buffers."""
     rng = np.random.default_rng([seed, 101])
     return _queued_job(_workload(rng, seed), _network(rng))
-
-
-def queued_last_month(seed: int) -> Job:
-    """`queued` on a network whose every constant differed by about a fifth."""
-    rng, moved = np.random.default_rng([seed, 101]), np.random.default_rng([seed, 102])
-    problem = replace(_workload(rng, seed), seed=seed + 500_000)
-    network = {name: value * moved.lognormal(0, 0.2) for name, value in _network(rng).items()}
-    return _queued_job(problem, network)
-
-
-def queued_backwards(seed: int) -> Job:
-    """`queued` turned upside down: what is fastest there is slowest here."""
-    job = queued(seed)
-
-    def inverted(times: Times) -> Times:
-        return lambda space, settings: times(space, space.home[None]) ** 2 / times(space, settings)
-
-    problem = replace(job.problem, seed=seed + 500_000)
-    return Job(problem, {name: inverted(times) for name, times in job.times.items()})
 
 
 def scheduled(seed: int) -> Job:
@@ -169,10 +150,24 @@ def switched_step(seed: int) -> Job:
     return _switched(seed, one_number=True)
 
 
-def indifferent(seed: int) -> Job:
-    """No flag matters: in turn a benchmark, one step time, and one step time among 24 switches."""
-    problem = switched_step(seed).problem if seed % 3 == 2 else queued(seed).problem
-    if seed % 3 == 1:
-        problem = replace(problem, cases=(Case(name="job"),))
-    times: Times = lambda space, settings: np.ones(len(settings))  # noqa: E731
-    return Job(problem, {case.name: times for case in problem.cases}, best=FlagSet(), steady=seed % 2 == 1)
+def switched_by_case(seed: int) -> Job:
+    """Seven of 24 switches act, each by 5% to 20% on one case or two. Unset, about a third are on."""
+    rng = np.random.default_rng([seed, 106])
+    problem = _workload(rng, seed)
+    names = [f"megascale_trial_switch_{number}" for number in range(24)]
+    defaults, acting = rng.random(len(names)) < 1 / 3, rng.permutation(len(names))[:7]
+    effects = np.zeros((len(problem.cases), len(acting)))
+    for place, sign in enumerate([-1, -1, -1, 1, 1, 1, 1]):
+        effects[rng.choice(len(effects), rng.integers(1, 3), replace=False), place] = sign * rng.uniform(0.05, 0.2)
+
+    def timed(own: Floats) -> Times:
+        return lambda space, settings: np.exp((settings[:, acting] == 1 - defaults[acting]) @ own)
+
+    problem = replace(
+        problem,
+        cases=tuple(replace(case, calls=1) for case in problem.cases),
+        baseline=FlagSet(dict(zip(names, defaults.tolist(), strict=True)) if seed % 2 else {}),
+        space=dict.fromkeys(names, Choices((False, True))),
+    )
+    best = FlagSet({names[column]: not defaults[column] for column in acting[:3]})
+    return Job(problem, {case.name: timed(own) for case, own in zip(problem.cases, effects, strict=True)}, best=best)

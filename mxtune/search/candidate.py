@@ -3,9 +3,9 @@
 It starts as the setting that the sparse model expects to be fastest. Each change in it, and then the whole, is a bet
 that is taken only if
 
-    the time that it is expected to save  >  IDLE_PRICE x the chance that it does not help
+    the time that it is expected to save  >  the price of being wrong x the chance that it does not help
 
-A change helps if it saves `HELPS`. The whole must save `LEAST_GAIN`, since confirming it costs launches.
+A change helps if it saves `HELPS`, and the whole if it saves `LEAST_GAIN`. The prices are judgements.
 """
 
 import numpy as np
@@ -14,11 +14,12 @@ from mxtune.flags.table import PREMAP
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.model.posterior import Posterior
 from mxtune.search.ranking import FAILURE_PRICE, ranked
-from mxtune.search.space import Floats, Mask, Settings, distinct_rows
+from mxtune.search.space import Floats, Settings, distinct_rows
 
 HELPS = 0.002  # a change helps if it saves this share of the time; no confirmation could show less
-IDLE_PRICE = 0.015  # what a change that does nothing costs its user, as a share of the time. A judgement
+IDLE_PRICE = 0.01  # what a change that does nothing costs its user, as a share of the time
 LEAST_GAIN = 0.01  # a smaller gain is not worth the launches that would confirm it
+CONFIRMING_PRICE = 0.015  # what those launches cost if there is no gain, in the same terms
 
 
 def candidate_setting(known: Knowledge) -> Settings:
@@ -31,7 +32,7 @@ def candidate_setting(known: Knowledge) -> Settings:
         return plainest
     model = known.model.averaged
     best = pruned(known, model, fastest_setting(known, model))
-    return best if _margins(known, model, plainest[None], best, LEAST_GAIN)[0] > 0 else plainest
+    return best if _margins(known, model, plainest[None], best, LEAST_GAIN, CONFIRMING_PRICE)[0] > 0 else plainest
 
 
 def fastest_setting(known: Knowledge, model: Posterior) -> Settings:
@@ -45,57 +46,42 @@ def fastest_setting(known: Knowledge, model: Posterior) -> Settings:
     start = model.settings[model.total_log(model.settings).argmin()]
     if not len(options):
         return known.space.home
-    return np.asarray(ranked(cost, options, lambda settings: may_recommend(known, settings), start, model)[0])
+    return np.asarray(ranked(cost, options, known.may_recommend, start, model)[0])
 
 
 def pruned(known: Knowledge, model: Posterior, setting: Settings, untried_parts: bool = False) -> Settings:
     """Undo the change that is furthest from earning its place, until all that are left earn it."""
     while True:
         simpler = _simpler(known, setting)
-        simpler = simpler[may_recommend(known, simpler, untried_parts)]
+        simpler = simpler[known.may_recommend(simpler, untried_parts)]
         if not len(simpler):
             return setting
-        margin = _margins(known, model, simpler, setting, HELPS)
+        margin = _margins(known, model, simpler, setting, HELPS, IDLE_PRICE)
         if margin.min() > 0:
             return setting
         setting = simpler[margin.argmin()]
 
 
-def may_recommend(known: Knowledge, settings: Settings, untried_parts: bool = False) -> Mask:
-    """A pack's members may need each other, so a part of one must have been launched, unless `untried_parts`."""
-    space, problem = known.space, known.problem
-    mask = space.harmless(settings) & known.fed(settings) & (known.risk(settings) < 0.5)
-    if not problem.own_job:  # a benchmark holds less in flight than a job, so it cannot justify a smaller pool
-        mask &= space.sizes(PREMAP.name, settings) >= problem.baseline.size(PREMAP, problem.libtpu)
-    for columns in () if untried_parts else space.packs.values():
-        parts = np.vstack([space.home, known.worked])[:, columns]
-        mask &= (settings[:, None, columns] == parts).all(axis=2).any(axis=1)
-    return np.asarray(mask)
-
-
-def undone(home: Settings, setting: Settings) -> Settings:
-    """The setting with each of its changes in turn put back to the baseline's value."""
-    return np.asarray(np.where(np.eye(len(setting), dtype=bool), home, setting)[setting != home])
-
-
-def _margins(known: Knowledge, model: Posterior, simpler: Settings, setting: Settings, least: float) -> Floats:
+def _margins(
+    known: Knowledge, model: Posterior, simpler: Settings, setting: Settings, least: float, price: float
+) -> Floats:
     """The rule: by how much `setting` is a better bet than each simpler one."""
     saving, chance = model.losses(simpler, setting, least)
     safety = FAILURE_PRICE * np.maximum(known.risk(simpler) - known.risk(setting[None]), 0)
-    return np.asarray(saving + safety - IDLE_PRICE * (1 - chance))
+    return np.asarray(saving + safety - price * (1 - chance))
 
 
 def _options(known: Knowledge) -> Settings:
     space = known.space
     options = distinct_rows(np.vstack([space.home, known.worked, space.neighbours(space.home), space.pool]))
-    return options[may_recommend(known, options)]
+    return options[known.may_recommend(options)]
 
 
 def _simpler(known: Knowledge, setting: Settings) -> Settings:
     """With one change undone, a smaller part of a pack, or a smaller raise of premap. The last two must have run."""
     home = known.space.home
     launched = np.vstack([home, known.worked])
-    found = [undone(home, setting)]
+    found = [known.space.undone(setting)]
     for columns in known.space.packs.values():
         parts = np.tile(setting, (len(launched), 1))
         parts[:, columns] = launched[:, columns]

@@ -7,7 +7,7 @@ import numpy as np
 
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import PREMAP
-from mxtune.search.candidate import candidate_setting, undone
+from mxtune.search.candidate import candidate_setting
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Observation, Problem
 from mxtune.search.space import Settings
@@ -79,7 +79,7 @@ def gain_shares(known: Knowledge, setting: Settings) -> dict[str, float]:
     space = known.space
     savings = dict.fromkeys(known.changes(setting, known.sizing.answer), 0.0)
     if known.model is not None and (setting != space.home).any():
-        means, _ = known.model.averaged.against(undone(space.home, setting), setting)
+        means, _ = known.model.averaged.against(space.undone(setting), setting)
         savings.update(zip(space.changes(setting), np.maximum(means, 0).tolist(), strict=True))
     if known.model is not None and PREMAP.name in savings and 0 not in known.numbers and known.history[0].seconds:
         # The model has set the starved baseline aside, so premap's part is what the model cannot account for.

@@ -101,6 +101,17 @@ class Knowledge:
             return np.ones(len(settings), dtype=bool)
         return self.space.sizes(PREMAP.name, settings) >= self.sizing.least
 
+    def may_recommend(self, settings: Settings, untried_parts: bool = False) -> Mask:
+        """A pack's members may need each other, so a part of one must have been launched, unless `untried_parts`."""
+        space, problem = self.space, self.problem
+        mask = space.harmless(settings) & self.fed(settings) & (self.risk(settings) < 0.5)
+        if not problem.own_job:  # a benchmark holds less in flight than a job, so it cannot justify a smaller pool
+            mask &= space.sizes(PREMAP.name, settings) >= problem.baseline.size(PREMAP, problem.libtpu)
+        for columns in () if untried_parts else space.packs.values():
+            parts = np.vstack([space.home, self.worked])[:, columns]
+            mask &= (settings[:, None, columns] == parts).all(axis=2).any(axis=1)
+        return np.asarray(mask)
+
     def changes(self, setting: Settings, premap: int | None) -> FlagSet:
         changes = self.space.changes(setting)
         return changes if premap is None else changes.merged({PREMAP.name: premap})

@@ -4,39 +4,25 @@ Known winners come first. Most launches then go by the knowledge gradient (Frazi
 
     worth(x) = the least expected time now - the expected least expected time, once x has been launched
 
-The last launches may instead settle a doubt: whether the baseline is truly slow, or which changes matter.
+Later launches may instead settle one of the `doubts`.
 """
 
 import numpy as np
 
-from mxtune.flags.table import PREMAP
-from mxtune.search.candidate import HELPS, LEAST_GAIN, candidate_setting, fastest_setting, may_recommend, pruned, undone
+from mxtune.search.doubts import gauging, rechecking, repeating, settling
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import lead_settings
 from mxtune.search.model.kernels import bell
 from mxtune.search.model.posterior import Posterior
-from mxtune.search.ranking import FAILURE_PRICE, ranked
+from mxtune.search.ranking import FAILURE_PRICE, OPTIMISM, ranked
 from mxtune.search.screening import screened
-from mxtune.search.space import (
-    CUTTING_FLAGS,
-    LAYOUT_FLAGS,
-    RULED_FLAGS,
-    Floats,
-    Mask,
-    Settings,
-    distinct_rows,
-    generator,
-)
-from mxtune.workload import step_seconds
+from mxtune.search.space import CUTTING_FLAGS, Floats, Mask, Settings, distinct_rows, generator
 
 LATE = 0.7  # the share of the budget after which doubts come first
-OPTIMISM = 2.0  # a setting is promising if its time may be low, this many deviations under its mean
 PROBE_RISK = 0.02  # the further chance of a failure that a test of the rule may take
-REPEAT_WORTH = 0.01  # a setting is launched again only while a rival may beat the best by this much
 SHORTLIST = 50  # promising settings that are weighed for a launch
 DRAWS = 32  # imagined outcomes of each
 WEIGHED = 1000  # with many cases the shortlist is shorter, so that it has about this many timings
-SURE = 0.95  # a change that helps, or does not, with this chance needs no more launches
 
 
 def next_setting(known: Knowledge) -> Settings | None:
@@ -54,16 +40,20 @@ def next_setting(known: Knowledge) -> Settings | None:
     if len(leads) and len(known.history) < LATE * known.problem.launches:
         return np.asarray(leads[0])
 
+    again = gauging(known)
+    if again is not None:
+        return again
+
     fresh = pool[_is_fresh(known, pool)]
     if not len(fresh) or len(known.history) >= LATE * known.problem.launches:
-        for doubt in (_rechecking, _settling):
+        for doubt in (rechecking, settling):
             setting = doubt(known)
             if setting is not None:
                 return setting
 
     model = known.model.likeliest
     if not len(fresh):
-        return _repeat(known, model)
+        return repeating(known, model)
     return screened(known, _probing(known, _most_instructive(known, model, fresh)))
 
 
@@ -76,74 +66,21 @@ def _is_fresh(known: Knowledge, settings: Settings) -> Mask:
     return _may_launch(known, settings) & ~np.isin(known.signatures(settings), known.signatures(known.worked))
 
 
-def _rechecking(known: Knowledge) -> Settings | None:
-    """Where every launch but the baseline's is faster, only more launches can tell a cold start from a gain.
-
-    The baseline runs a second time. If it is slow again and yet no candidate follows, it and its best rival take turns.
-    """
-    home = known.space.home
-    at_home = (known.worked == home).all(axis=1)
-    if at_home.all() or not at_home.any() or known.risk(home[None])[0] > 0.5:
-        return None
-    seconds = [known.history[number].seconds or {} for number in known.numbers]
-    times = np.array([step_seconds(known.problem.cases, each) for each in seconds])
-    if times[at_home].min() <= times[~at_home].max():
-        return None
-    if at_home.sum() == 1:
-        return home
-    if (candidate_setting(known) != home).any():
-        return None
-    return _less_launched(known, known.worked[times.argmin()], home)
-
-
-def _less_launched(known: Knowledge, one: Settings, other: Settings) -> Settings:
-    counts = [(known.worked == setting).all(axis=1).sum() for setting in (one, other)]
-    return one if counts[0] <= counts[1] else other
-
-
-def _settling(known: Knowledge) -> Settings | None:
-    """The launch that best tells which members of a pack matter, or what an unset switch's default is.
-
-    It is the fastest setting with some doubtful moves made: those on whose joint effect the hypotheses disagree most.
-    That about halves the suspects each time. The last goes to the pared pack itself, which must have run to be kept.
-    """
-    space = known.space
-    listed = np.array([name not in RULED_FLAGS for name in space.columns])
-    has_unset_switch = any(each.home not in each.explored for each in space.dimensions)
-    seeks_defaults = has_unset_switch and not space.has_many_switches  # many need every launch for the screening
-    if known.model is None or not (space.packs or seeks_defaults):
-        return None
-    model = known.model.averaged
-    best = fastest_setting(known, model)
-    moves = distinct_rows(np.vstack([best, undone(space.home, best), space.neighbours(best)]))[1:]
-    moves = moves[((moves != best) <= listed).all(axis=1)]
-    _, slower = model.losses(moves, best, HELPS)
-    _, not_faster = model.losses(moves, best, -HELPS)
-    is_undoing = (moves != space.home).sum(axis=1) < (best != space.home).sum()
-    doubtful = moves[(not_faster < SURE) | (is_undoing & (slower > 1 - SURE) & (slower < SURE))]
-
-    is_last = len(known.history) + 1 >= known.problem.launches
-    if space.packs and (is_last or not len(doubtful)):
-        pared = pruned(known, model, best, untried_parts=True)
-        if not may_recommend(known, pared[None])[0]:
-            return pared
-    if not len(doubtful):
-        return None
-    rng = generator(known.problem.seed, "settling", len(known.history))
-    options = np.tile(best, (SHORTLIST, 1))
-    for move in doubtful:
-        is_made = (rng.random((SHORTLIST, 1)) < 0.5) & (move != best)
-        options = np.where(is_made, move, options)
-    options = options[may_recommend(known, options, untried_parts=True)]
-    is_new = ~(options[:, None] == known.worked).all(axis=2).any(axis=1)
-    if space.packs and is_new.any():  # members may need each other, which no repeat of a part would show
-        options = options[is_new]
-    return np.asarray(options[model.against(options, best)[1].argmax()]) if len(options) else None
-
-
 def _most_instructive(known: Knowledge, model: Posterior, fresh: Settings) -> Settings:
-    """Of the promising settings, the one with the highest knowledge gradient."""
+    """Of the promising settings, the one with the highest knowledge gradient. Many switches are left to `screened`."""
     best = model.settings[model.total_log(model.settings).argmin()]
+    held = np.isin(np.arange(len(best)), known.space.switches) & known.space.has_many_switches
+    tried = known.signatures(np.where(held, best, known.worked))
+
+    def is_open(settings: Settings) -> Mask:
+        is_new = ~np.isin(known.signatures(settings), tried) & (settings == best)[:, held].all(axis=1)
+        return np.asarray(_may_launch(known, settings) & is_new)
+
+    if held.any():
+        fresh = distinct_rows(np.where(held, best, fresh))
+        fresh = fresh[is_open(fresh)]
+    if not len(fresh):
+        return np.asarray(best)
 
     def bound(settings: Settings) -> Floats:
         mean, deviation = model.against(settings, best)
@@ -151,7 +88,7 @@ def _most_instructive(known: Knowledge, model: Posterior, fresh: Settings) -> Se
         return np.asarray(lowest + np.abs(lowest) * known.risk(settings))
 
     rng = generator(known.problem.seed, "draws", len(known.history))
-    shortlist = ranked(bound, rng.permutation(fresh), lambda settings: _is_fresh(known, settings), best, model)
+    shortlist = ranked(bound, rng.permutation(fresh), is_open, best, model)
     shortlist = shortlist[: max(min(SHORTLIST, WEIGHED // len(known.problem.cases)), 10)]
 
     near = known.space.neighbours(best)
@@ -181,20 +118,3 @@ def _probing(known: Knowledge, setting: Settings) -> Settings:
         crowding = bell((line[:, column, None] - known.worked[:, column]).astype(float)).sum(axis=1)
         setting = line[crowding.argmin()]
     return setting
-
-
-def _repeat(known: Knowledge, model: Posterior) -> Settings | None:
-    """Once every setting has run, one to run again, if noise hides the answer and the rule cannot supply it."""
-    if all(case.op for case in known.problem.cases) and set(known.space.columns) <= {*LAYOUT_FLAGS, PREMAP.name}:
-        return None
-    best = known.worked[model.total_log(known.worked).argmin()]
-    home = known.space.home
-    if known.model is not None and (known.worked == home).all(axis=1).any():
-        _, chance = known.model.averaged.losses(home[None], best, LEAST_GAIN)
-        if 1 - SURE < chance[0] < SURE:
-            return _less_launched(known, best, home)
-    mean, deviation = model.against(known.worked, best)
-    bounds = mean - OPTIMISM * deviation
-    if bounds.min() > -REPEAT_WORTH:
-        return None
-    return _less_launched(known, known.worked[bounds.argmin()], best)

@@ -1,43 +1,43 @@
 """Launches for a space of many switches, where the task is to find the few that act.
 
-Each launch can tell something of every switch, if each is on in about half of the launches and no two move together.
-So the next launch is the one that a linear model is least sure of, which builds a D-optimal design one row at a time.
-With X the launches so far, as rows of 1 (on), -1 (off) and 0 (unset) after a constant, it is the row x that maximises
+The next launch sets them so that the model's hypotheses disagree most about its times, since it then rules out the
+most. At first that puts each switch on in half of the launches, with no two moving together. Later it parts the
+suspects, and leaves some unset to show their defaults. Over the model's two parts, it maximises
 
-    x . (X'X + RIDGE I)^-1 . x
+    sum of log(1 + variance of the prediction / variance of the noise)
 """
 
 import numpy as np
 
 from mxtune.search.knowledge import Knowledge
-from mxtune.search.space import Floats, Settings, Space, generator
+from mxtune.search.space import Floats, Settings, generator
 
-RIDGE = 1.0  # the prior counts as one launch
-TRIALS = 2000  # random rows to choose from
-FURTHER_RISK = 0.05  # of a failure, over that of the safest row
+TRIALS = 300  # random settings, from the best of which it climbs
+FURTHER_RISK = 0.05  # of a failure, over that of the safest of them
 
 
 def screened(known: Knowledge, setting: Settings) -> Settings:
     """The setting with its switches set by the design, if there are many."""
     space = known.space
-    if not space.has_many_switches:
+    if not space.has_many_switches or known.model is None:
         return setting
-    columns = space.switches
+    model, columns = known.model.switches, space.switches
     rng = generator(known.problem.seed, "screening", len(known.history))
     options = np.tile(setting, (TRIALS, 1))
     for column in columns:
         options[:, column] = rng.choice(space.dimensions[column].explored, TRIALS)
-    risks = known.risk(options)
-    options = options[risks <= risks.min() + FURTHER_RISK]
+    most_risk = known.risk(options).min() + FURTHER_RISK
 
-    launched, rows = _coded(space, columns, known.worked), _coded(space, columns, options)
-    inverse = np.linalg.inv(launched.T @ launched + RIDGE * np.eye(launched.shape[1]))
-    return np.asarray(options[(rows @ inverse * rows).sum(axis=1).argmax()])
+    def worth(settings: Settings) -> Floats:
+        return np.where(known.risk(settings) <= most_risk, model.information(space.switch_values(settings)), -np.inf)
 
-
-def _coded(space: Space, columns: list[int], settings: Settings) -> Floats:
-    coded = np.ones((len(settings), 1 + len(columns)))
-    for place, column in enumerate(columns, 1):
-        one, other = space.dimensions[column].explored
-        coded[:, place] = 1.0 * (settings[:, column] == one) - (settings[:, column] == other)
-    return coded
+    best = options[worth(options).argmax()]
+    moves = np.array([(column, value) for column in columns for value in range(space.shape[column])])
+    for _ in columns:
+        options = np.tile(best, (len(moves) + 1, 1))
+        options[np.arange(1, len(options)), moves[:, 0]] = moves[:, 1]
+        place = worth(options).argmax()
+        if not place:
+            break
+        best = options[place]
+    return np.asarray(best)

@@ -182,12 +182,6 @@ class Space:
             mask &= kept | (settings[:, columns] == self.home[columns]).all(axis=1)
         return mask
 
-    def is_listed(self, settings: Settings) -> Mask:
-        mask = np.ones(len(settings), dtype=bool)
-        for column, dimension in enumerate(self.dimensions):
-            mask &= np.isin(settings[:, column], dimension.listed)
-        return mask
-
     @cached_property
     def packs(self) -> dict[str, list[int]]:
         """The columns of each pack that would change the baseline."""
@@ -213,6 +207,17 @@ class Space:
         alone = [columns[0] for columns, values in self.factors if len(columns) == 1 and len(values) == 2]
         return [column for column in alone if self.dimensions[column].name not in RULED_FLAGS]
 
+    @cached_property
+    def two_valued(self) -> list[int]:
+        """The columns of the switches, and of the packs' members."""
+        return [*self.switches, *(column for columns in self.packs.values() for column in columns)]
+
+    def switch_values(self, settings: Settings) -> Floats:
+        """Of the two-valued flags: -1/2 for the first value, 1/2 for the other, and 0 where a switch is unset."""
+        first, other = np.array([self.dimensions[column].explored for column in self.two_valued]).T
+        chosen = settings[:, self.two_valued]
+        return np.asarray(0.5 * (chosen == other) - 0.5 * (chosen == first))
+
     @property
     def has_many_switches(self) -> bool:
         return len(self.switches) >= MANY_SWITCHES
@@ -225,6 +230,10 @@ class Space:
             moved[:, columns] = values
             found.append(moved)
         return distinct_rows(np.vstack(found))
+
+    def undone(self, setting: Settings) -> Settings:
+        """The setting with each of its changes in turn put back to the baseline's value."""
+        return np.asarray(np.where(np.eye(len(setting), dtype=bool), self.home, setting)[setting != self.home])
 
     def launchable(self, settings: Settings) -> Mask:
         """Harmless, and within each limit that the baseline breaks, if the space allows that."""
@@ -276,8 +285,10 @@ class Space:
         return missing
 
     def check(self) -> None:
-        """Raise `InputError` if the limits leave nothing to try."""
-        if (self.pool == self.home).all() and not self.is_listed(self.home[None])[0]:
+        """Raise `InputError` if the limits leave none of the listed values to try. A pack may always stay off."""
+        packed = {column for columns in self.packs.values() for column in columns}
+        alone = (each for column, each in enumerate(self.dimensions) if column not in packed)
+        if (self.pool == self.home).all() and any(each.home not in each.listed for each in alone):
             names = ", ".join(self.left_out())
             raise InputError(f"[space] has no value of {names} that can be launched: {LIMITS}; list other values")
 

@@ -42,9 +42,9 @@ def test_the_factored_likelihood_is_that_of_the_whole_covariance(cases):
     assert Solution.of(rows, logs).weights[:-1].ravel() == pytest.approx(weights)
 
 
-def test_among_24_switches_it_keeps_the_three_that_help():
-    job = search_jobs.switches_one_number(1)
-    assert searched(job, 20)[0].candidate() == job.best
+def test_a_job_of_one_number_has_its_fastest_setting_launched_again():
+    history = searched(replace(search_jobs.one_number(4), steady=True), 12)[1]
+    assert history[6].changes == min(history[:6], key=lambda each: each.seconds["job"]).changes
 
 
 def test_a_switch_is_not_set_to_the_value_that_it_has_by_default():

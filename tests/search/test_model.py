@@ -34,7 +34,7 @@ def test_it_finds_the_optimum_and_changes_no_other_flag():
 def test_no_launch_differs_from_another_in_name_only():
     _, history = drive(problem(), 12)
     layouts = {tuple(sharding.layout(case, each.changes, 2) for case in (REDUCE, PERMUTE)) for each in history}
-    assert len(layouts) == 12
+    assert len(layouts) == 1 + sum(bool(each.changes) for each in history) >= 11  # only the baseline may run again
 
 
 def test_it_stops_when_every_distinct_setting_has_run():
@@ -45,7 +45,7 @@ def test_it_stops_when_every_distinct_setting_has_run():
 
 def test_a_slow_launch_does_not_condemn_its_setting():
     def launch(changes):
-        slow = 1.5 if changes.get(CHUNK) == MiB and not history_has_slow else 1
+        slow = 1.5 if changes.get(SHARD) == BEST[SHARD] and not history_has_slow else 1
         history_has_slow.extend([True] * (slow > 1))
         return Observation(changes, {name: slow * time for name, time in bowl(problem(), changes).items()})
 
@@ -121,6 +121,20 @@ def test_the_rule_is_not_doubted_where_it_says_nothing():
     search, _ = drive(problem(JOB), 12, launcher(problem(JOB), seconds))
     assert search.candidate()[CHUNK] == MiB
     assert not search.notes()
+
+
+def test_one_case_that_suffers_from_small_pieces_warns_of_them_in_another():
+    def expected_cost(cost_of_a_piece):
+        def seconds(problem, flags):
+            return {case.name: 1 + cost_of_a_piece * sharding.pieces(case, flags, 2) for case in problem.cases}
+
+        launch = launcher(problem(), seconds)
+        history = [launch(FlagSet({CHUNK: size * KiB})) for size in (8192, 256, 1024, 512, 32768, 2048)]
+        known = Knowledge(problem(), history)
+        small_shards = known.space.setting(FlagSet({SHARD: 512 * KiB}))
+        return known.model.likeliest.against(small_shards[None], known.space.home)[0][0]
+
+    assert expected_cost(0.02) > 0.1 + expected_cost(0)
 
 
 def test_a_search_too_long_to_model_in_full_still_finds_the_optimum():

@@ -258,3 +258,8 @@ def test_a_sweep_with_no_pack_to_try_is_refused_before_it_starts(cli, plan, tmp_
         assert (done.returncode, done.stderr.count("\n")) == (2, 1)
         assert "no pack can be tried" in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_an_excluded_pack_does_not_stop_a_sweep_that_sizes_premap(plan):
+    planned = plan(cluster(), f'[space]\n{PREMAP.name} = "auto"\n{GRADIENTS}{EXCLUDED}', "--json")
+    assert (planned.returncode, list(planned.json["space"]["idle_packs"])) == (0, ["small"])

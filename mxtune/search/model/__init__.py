@@ -2,13 +2,16 @@
 
 For case c, in a launch l of setting x:
 
-    log time = level[c] + rule[c](x) + sum over flags j of (own[c, j](x) + shared[j](x)) + launch[l] + noise[c, l]
+    log time = level[c] + costs[c](x) + rule[c](x) + sum over flags j of (own[c, j](x) + shared[j](x))
+               + launch[l] + noise[c, l]
 
-`rule` depends on the case's pieces and DMA reads. `own` and `shared` are what flag j does besides, to this case and to
-all cases alike. `launch` is what befalls a whole launch: noise, drift, a cold start, other hosts.
+`costs` is what the network charges for the case's pieces and DMA reads, and `rule` is whatever else those do. `own` and
+`shared` are what flag j does besides, to this case and to all cases alike. `launch` is what befalls a whole launch:
+noise, drift, a cold start, other hosts.
 
-Each term is normal, with a covariance from `kernels` times a variance. `prior` says how large the variances are likely
-to be, and `fit` finds the likeliest, which is quick and chooses most launches. `sparse` weighs the chance that each
-term is there at all, which is slower and decides the candidate. `posterior` predicts from either, by the algebra in
-`solution`. `surrogate` puts them together for the launches in `timings`.
+Each term but `costs` is normal, with a covariance from `kernels` times a variance. `prior` says how large the variances
+are likely to be, and `fit` finds the likeliest, which is quick and chooses most launches. `sparse` weighs the chance
+that each term is there at all, which is slower and decides the candidate; among many switches, `switches` does that.
+`posterior` predicts from any of them, by the algebra in `solution`. `surrogate` puts them together for the launches in
+`timings`.
 """

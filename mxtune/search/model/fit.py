@@ -4,6 +4,8 @@ The fit maximises  log p(timings | variances) + log p(variances)  by Newton's me
 covariance of the timings and w = K^-1 y, the likelihood's slope in the log variance v of a term with correlation k is
 
     (found - expected) / 2,     where  found = v w.k.w  and  expected = v trace(K^-1 k)
+
+A cost moves the mean instead. With m its part of the mean, the slope in the log of its price squared is  m.w / 2.
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mxtune.search.model.kernels import Kernels, Terms
-from mxtune.search.model.prior import NOISE, OWN_SPREAD, RULE, Prior
+from mxtune.search.model.prior import COSTS, NOISE, OWN_SPREAD, RULE, Prior
 from mxtune.search.model.solution import Solution, add_noise, next_tails, rarity
 from mxtune.search.model.timings import Timings
 from mxtune.search.space import Floats
@@ -43,7 +45,8 @@ class Fitter:
         self._levels = timings.level_covariance()
         self._rule, raw = Terms(kernels, self._seen, self._seen, kernels.open_readings).one_by_one()
         noise = np.zeros_like(raw[:1])  # it differs by row, through the tails
-        self._common = np.vstack([raw, noise, timings.disturbances().reshape(-1, raw.shape[1])])
+        costs = np.zeros((COSTS.stop - COSTS.start, raw.shape[1]))  # they have no covariance
+        self._common = np.vstack([costs, raw, noise, timings.disturbances().reshape(-1, raw.shape[1])])
 
     def fit(self, prior: Prior) -> Fit:
         rows, launches = len(prior.variances), self._logs.shape[1]
@@ -58,17 +61,27 @@ class Fitter:
             solution = Solution.of(covariances, logs)
 
             precisions = solution.precisions()
-            found, expected = variances * self._sums(solution.weights, precisions, tails)
+            found, expected = variances * np.maximum(self._sums(solution.weights, precisions, tails), 0)
             if number < OUTLIER_ROUNDS:
                 found[-1] = expected[-1] = 0
+            slope, curvature = (found - expected) / 2, (found + expected) / 4
+            slope[-1, COSTS], curvature[-1, COSTS] = self._price_slopes(solution, np.sqrt(variances[-1, COSTS]))
             before = moves
-            moves = _step(moves, found, expected, prior.groups)
+            moves = _step(moves, slope, curvature, prior.groups)
             tails = next_tails(solution.weights, np.einsum("rii->ri", precisions), noise, tails)
             variances = np.minimum(prior.variances * np.exp(moves), LARGEST_VARIANCE)
             if number > OUTLIER_ROUNDS and np.abs(moves - before).max() < SETTLED:
                 break
         likelihood = float(solution.log_likelihood(covariances, logs))
         return Fit(prior, variances, tails, likelihood - rarity(tails) - prior.surprise(moves))
+
+    def _price_slopes(self, solution: Solution, prices: Floats) -> tuple[Floats, Floats]:
+        """The slope and curvature for each cost. Costs rise together, so each takes on the others' curvature too."""
+        changes = self._seen.loads * prices[:, None] / 2
+        solved = changes @ solution.inverses
+        summed = solved.sum(axis=0)
+        curvatures = (solved @ changes.swapaxes(1, 2)).sum(axis=0) - summed @ solution.coupling @ summed.T
+        return np.einsum("cki,ci->k", changes, solution.weights[:-1]), np.abs(curvatures).sum(axis=1)
 
     def _sums(self, weights: Floats, precisions: Floats, tails: Floats) -> Floats:
         """`found` and `expected`, per unit of each term's variance: (2, row, term)."""
@@ -79,13 +92,11 @@ class Fitter:
         return sums.transpose(2, 0, 1)
 
 
-def _step(moves: Floats, found: Floats, expected: Floats, groups: Floats) -> Floats:
+def _step(moves: Floats, slope: Floats, curvature: Floats, groups: Floats) -> Floats:
     """A Newton step on the log variances, whose prior is normal with the correlations of `groups`."""
-    found = np.maximum(found, 0).ravel()
-    expected = np.maximum(expected, 0).ravel()
     now = moves.ravel()
-    curvature = (found + expected) / 4 + 1e-12
-    pull = curvature * now + (found - expected) / 2
+    curvature = curvature.ravel() + 1e-12
+    pull = curvature * now + slope.ravel()
     damping = 1 / (1 + curvature * OWN_SPREAD**2)
     normal = groups.T @ (groups * (curvature * damping)[:, None]) + np.eye(groups.shape[1])
     together = groups @ np.linalg.solve(normal, groups.T @ (pull * damping))

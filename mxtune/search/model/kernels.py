@@ -8,7 +8,7 @@ A flag has three terms: a smooth one, a rough one, and its smooth k times the me
 is how flags interact. A case has the terms of `RULE_SIZES`, over its pieces and DMA reads. On a CPU the runtime only
 merges reads, but its guide says that it splits them too, so *splits* counts the reads that there would be then.
 
-The lengths and shapes were chosen on the jobs of benchmarks/search_jobs.py.
+The lengths and shapes were chosen on the benchmark's design jobs.
 """
 
 from dataclasses import dataclass
@@ -17,13 +17,14 @@ import numpy as np
 
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
-from mxtune.search.model.prior import DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
+from mxtune.search.model.costs import log_loads
+from mxtune.search.model.prior import COSTS, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
 from mxtune.search.model.timings import Indices
 from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Mask, Settings, Space
 
-SMOOTH, ROUGH = 3.0, 0.8  # how many doublings of a flag it takes for its effect to change
+SMOOTH, ROUGH = 4.5, 0.8  # how many doublings of a flag it takes for its effect to change
 LONG, SHORT = 4.0, 1.3  # the same, for counts of pieces, reads and splits
-BOWL = 0.55  # a smooth term is expected to curve upwards, by this much of its size over its length
+BOWL = 0.6  # a smooth term is expected to curve upwards, by this much of its size over its length
 END_DECAY = 0.6  # how fast the cost of too many reads, or of too few, falls with each doubling away from that end
 PUBLIC_LEAD = 0.5  # a value that won in public is expected to save this much of its term's size
 KINSHIP = 0.95  # the correlation of what flags do in this run with what they did in a like one
@@ -39,12 +40,14 @@ class Features:
     counts: Floats  # log2 of pieces, reads and splits: (3, case, setting)
     ends: Floats  # how near the splits are to their most, and to their fewest: (case, setting, 2)
     bowls: Floats  # each term's prior mean, per unit of its size: (row, term, setting)
+    loads: Floats  # see `costs`: (case, cost, setting)
 
     def expected(self, variances: Floats) -> Floats:
         """Each case's log time before any launch, but for its level: (case, setting)."""
         sizes = np.sqrt(variances[..., None, : self.bowls.shape[1]])
         parts = (sizes @ self.bowls)[..., 0, :]
-        return np.asarray(parts[..., :-1, :] + parts[..., -1:, :])
+        costs = (sizes[..., -1:, :, COSTS] @ self.loads)[..., 0, :]
+        return np.asarray(parts[..., :-1, :] + parts[..., -1:, :] + costs)
 
     def uneven_variance(self, variances: Floats) -> Floats:
         """The part of the prior variance that is not the same for every setting: (row, setting)."""
@@ -106,7 +109,8 @@ class Kernels:
             bowls[:, RAW.start + 3 * column] = bowl[settings[:, column]]
         from_ends = np.stack([self._most[2] - counts[2], counts[2] - self._fewest[2]], axis=-1)
         ends = np.exp(-END_DECAY * np.maximum(from_ends, 0))
-        return Features(settings, np.zeros(len(settings), dtype=np.intp) if runs is None else runs, counts, ends, bowls)
+        runs = np.zeros(len(settings), dtype=np.intp) if runs is None else runs
+        return Features(settings, runs, counts, ends, bowls, log_loads(self.space.problem, *2**counts))
 
     def _counts(self, settings: Settings) -> Floats:
         cases = self.space.problem.cases

@@ -6,33 +6,32 @@ or has a size, and a term's variance follows from the causes that it belongs to:
     variance = usual variance x product over its causes of (present x exp(scale))
     scale ~ Normal(0, spread^2)       present ~ Bernoulli(chance)
 
-The n flags of which the sharding rule says nothing share one unknown chance, Beta(1, 1 + IDLE_WEIGHT x n). So only
+The n flags that the sharding rule does not know share one unknown chance, Beta(1, 1 + IDLE_WEIGHT x n). So only
 a few are expected to act, and the more prove idle, the more proof the next one needs. Metropolis chains draw from the
 posterior. The effects themselves are integrated out exactly.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaln, logit, softmax
+from scipy.special import betaln, logit
 
 from mxtune.flags.table import DMA_SIZE
 from mxtune.search.model import prior
+from mxtune.search.model.chains import Chains, resampled
 from mxtune.search.model.fit import Fit
 from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covariances
 from mxtune.search.model.solution import add_noise, log_likelihoods
 from mxtune.search.model.timings import Indices, Timings
 from mxtune.search.space import Floats, Mask, generator
 
-IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
 RULE_CHANCE = 0.8  # that pieces move a time, and that DMA reads do: both did on real TPU7x slices, and neither on v6e
 SPREAD = 1.4  # of a log variance: a size is seldom 4 times more, or less, than usual
 WIDE_SPREAD = 2.8  # of the noise and of the flags' common size, which differ tenfold from job to job
 USUAL_NOISE = 0.03  # between launches. It is 5.4% on real v6e slices, and a steady job's step may show 0.3%
 NOISE_RISE = 0.45  # the noise's spread is cut to this share above the usual, since 20% is all but unknown
+STEP_CHANCE = 0.15  # that a size acts as a step, and not along a curve
 STEP_SIZE = 0.05  # of a step in all cases at once, which the fit may have taken for a mishap
-MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
-COLD_CHANCE = 0.5  # the same, for the first launch on a set of hosts
 MISHAP_DELAY = 0.15  # the usual delay, as of the first launch on real v6e slices
 MISHAP_DOUBT = 0.25  # a delay's deviation over its mean: so small that no mishap can account for a fast launch
 
@@ -56,18 +55,12 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Chains:
+class CauseChains(Chains):
     """Where each chain stands. The causes are the flags, then those of `_other_causes`, then the launches' mishaps."""
 
     present: Mask  # (chain, cause)
     scales: Floats  # (chain, cause)
     readings: Indices  # (chain, flag)
-
-    def take(self, places: Indices) -> "Chains":
-        return Chains(*(getattr(self, each.name)[places] for each in fields(self)))
-
-    def joined(self, other: "Chains") -> "Chains":
-        return Chains(*(np.vstack([getattr(self, each.name), getattr(other, each.name)]) for each in fields(self)))
 
 
 class SparseModel:
@@ -83,11 +76,9 @@ class SparseModel:
         self._usual, self._tails = _usual_variances(kernels, fit)
 
         # Unset, a switch is true or false. Any other flag's default may be none of its listed values.
-        # The defaults of many switches are left open: too few launches tell of them, and chains stick on wrong guesses.
-        of_switch = slice(1) if kernels.space.has_many_switches else slice(-2, None)
         dimensions = kernels.space.dimensions
         pairs = zip(dimensions, kernels.readings, strict=True)
-        readings = [places[of_switch] if each.is_switch else places for each, places in pairs]
+        readings = [places[-2:] if each.is_switch else places for each, places in pairs]
         self._first_readings = np.array([places[0] for places in readings])
         self._reading_counts = np.array([len(places) for places in readings])
         self._moves = ["flip", "resize", "flip", "swap", "flip", "noise", "resize"]
@@ -95,11 +86,11 @@ class SparseModel:
             self._moves.append("reread")
 
         self._flags = len(dimensions)
-        self._unruled = np.flatnonzero(_unruled(kernels))
+        self._listed = np.flatnonzero(kernels.listed)
         causes = [_flag_cause(kernels, self._usual, column) for column in range(self._flags)]
         causes += _other_causes(kernels, self._usual)
         self._members = np.array([cause.terms.ravel() for cause in causes], dtype=float)
-        mishaps = np.where(timings.cold, COLD_CHANCE, MISHAP_CHANCE)
+        mishaps = timings.mishap_chances()
         self._chances = np.append([cause.chance for cause in causes], mishaps)
         self._spreads = np.append([cause.spread for cause in causes], np.full(len(timings), SPREAD))
         self._odds = logit(np.where(self._chances < 1, self._chances, 0.5))
@@ -121,32 +112,26 @@ class SparseModel:
         heat = heats[0]
         for step in range(steps):
             if step % RESAMPLING_STEPS == 0 and heats[step] > heat:
-                survivors = self._resampled((heats[step] - heat) * likelihoods)
+                survivors = resampled(self._rng, (heats[step] - heat) * likelihoods)
                 chains, likelihoods, heat = chains.take(survivors), likelihoods[survivors], heats[step]
             proposed = self._proposal(chains, step)
             proposed_likelihoods = self._likelihoods(proposed)
             ratio = heat * (proposed_likelihoods - likelihoods) + self._log_prior(proposed) - self._log_prior(chains)
             accepted = np.log(self._rng.random(count)) < ratio
-            chains = chains.joined(proposed).take(np.arange(count) + count * accepted)
+            chains = chains.moved(proposed, accepted)
             likelihoods = np.where(accepted, proposed_likelihoods, likelihoods)
             if step in keep_at:
                 kept = kept.joined(chains)
         return self._hypotheses(kept)
 
-    def _start(self, count: int) -> Chains:
+    def _start(self, count: int) -> CauseChains:
         present = self._rng.random((count, len(self._chances))) < self._chances
         present |= self._chances == RULE_CHANCE
         present[:, : self._flags + 1] = True  # every flag, and the first other cause, which they all need
-        readings = self._first_readings + self._rng.integers(self._reading_counts, size=(count, self._flags))
-        return Chains(present, np.zeros(present.shape), readings)
+        readings = self._drawn_readings(np.tile(np.arange(self._flags), (count, 1)))
+        return CauseChains(present, np.zeros(present.shape), readings)
 
-    def _resampled(self, log_weights: Floats) -> Indices:
-        """Systematic resampling, which leaves equal weights alone."""
-        count = len(log_weights)
-        places = np.searchsorted(softmax(log_weights).cumsum(), (np.arange(count) + self._rng.random()) / count)
-        return np.asarray(np.minimum(places, count - 1))
-
-    def _proposal(self, chains: Chains, step: int) -> Chains:
+    def _proposal(self, chains: CauseChains, step: int) -> CauseChains:
         """One change in each chain. Each leaves the prior of scales and readings as it is, so the ratio omits it."""
         rng, each = self._rng, np.arange(len(chains.present))
         new = chains.take(each)
@@ -173,24 +158,30 @@ class SparseModel:
             self._reread(new, cause)
         return new
 
-    def _acting_flags(self, chains: Chains) -> Indices:
+    def _acting_flags(self, chains: CauseChains) -> Indices:
         """For each chain, a random one of its flags that act."""
         acting = chains.present[:, : self._flags]
         return np.asarray((self._rng.random(acting.shape) + acting).argmax(axis=1))
 
-    def _reread(self, chains: Chains, causes: Indices) -> None:
+    def _reread(self, chains: CauseChains, causes: Indices) -> None:
         """Draw a fresh reading for each chain's cause, if that is a flag."""
         each = np.flatnonzero(causes < self._flags)
         flags = causes[each]
-        chains.readings[each, flags] = self._first_readings[flags] + self._rng.integers(self._reading_counts[flags])
+        chains.readings[each, flags] = self._drawn_readings(flags)
 
-    def _log_prior(self, chains: Chains) -> Floats:
-        acting = chains.present[:, self._unruled].sum(axis=1)
-        idle = len(self._unruled) - acting
-        pooled = betaln(1 + acting, 1 + IDLE_WEIGHT * len(self._unruled) + idle)
+    def _drawn_readings(self, flags: Indices) -> Indices:
+        """From their prior, in which a flag's readings are equally likely, but for a step."""
+        first = self._first_readings[flags]
+        readings = first + self._rng.integers(self._reading_counts[flags])
+        return np.where(self._is_step[readings] & (self._rng.random(flags.shape) > 2 * STEP_CHANCE), first, readings)
+
+    def _log_prior(self, chains: CauseChains) -> Floats:
+        acting = chains.present[:, self._listed].sum(axis=1)
+        idle = len(self._listed) - acting
+        pooled = betaln(1 + acting, 1 + prior.IDLE_WEIGHT * len(self._listed) + idle)
         return np.asarray(pooled + chains.present @ self._odds)
 
-    def _hypotheses(self, chains: Chains) -> Hypotheses:
+    def _hypotheses(self, chains: CauseChains) -> Hypotheses:
         causes, count = len(self._members), len(chains.present)
         whole = ~chains.present[:, :causes] @ self._members == 0
         scales = chains.scales[:, :causes].copy()
@@ -209,7 +200,7 @@ class SparseModel:
         noise[:, -1] += (MISHAP_DOUBT * delays) ** 2
         return Hypotheses(variances, chains.present[:, : self._flags], chains.readings, noise, delays)
 
-    def _likelihoods(self, chains: Chains) -> Floats:
+    def _likelihoods(self, chains: CauseChains) -> Floats:
         hypotheses = self._hypotheses(chains)
         covariances = launch_covariances(self._terms, self._disturbances, hypotheses)
         logs = self._timings.logs.T - hypotheses.delays[:, None] - self._seen.expected(hypotheses.variances)
@@ -238,9 +229,10 @@ def _flag_cause(kernels: Kernels, usual: Floats, column: int) -> Cause:
     terms = np.zeros(usual.shape, dtype=bool)
     terms[:, prior.flag_terms(column)] = True
     if kernels.space.dimensions[column].name == DMA_SIZE.name and len(kernels.ruled_cases):
-        terms[:, prior.DMA_TERMS] = True
+        terms[:, prior.DMA_TERMS + prior.DMA_COSTS] = True
         return Cause(terms, RULE_CHANCE)
-    return Cause(terms)
+    stands_for_pieces = not kernels.listed[column] and not len(kernels.ruled_cases)
+    return Cause(terms, RULE_CHANCE) if stands_for_pieces else Cause(terms)
 
 
 def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
@@ -256,7 +248,7 @@ def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
     unruled = raw[np.repeat(_unruled(kernels), 3)]
     causes = [
         Cause(terms(every, slice(prior.NOISE))),
-        Cause(terms(cases, prior.PIECE_TERMS), RULE_CHANCE),
+        Cause(terms(every, prior.PIECE_TERMS + prior.PIECE_COSTS), RULE_CHANCE),
         Cause(terms(cases, prior.LISTED_TERM)),
         Cause(terms(every, raw[2::3])),  # flags interact
         Cause(terms(every, prior.COLD)),

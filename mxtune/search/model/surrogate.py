@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from mxtune.search.model.fit import COLD_DELAY, Fit, Fitter
-from mxtune.search.model.kernels import Hypotheses, Kernels
+from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covariances
 from mxtune.search.model.posterior import Posterior
-from mxtune.search.model.prior import NOISE, RAW, Prior, make_prior
+from mxtune.search.model.prior import COLD, DRIFT, NOISE, RAW, Prior, flag_terms, make_prior
 from mxtune.search.model.sparse import SparseModel
+from mxtune.search.model.switches import DELAY, DELAY_SPREAD, DRIFT_SHARE, IDLE, SwitchModel
 from mxtune.search.model.timings import Timings
-from mxtune.search.space import LAYOUT_FLAGS, Floats, Space
+from mxtune.search.space import LAYOUT_FLAGS, Floats, Space, generator
 
 MOST_LAUNCHES = 150  # that are modelled, of one case. The work grows as cases x launches^3, so 50 cases get 41
 EARLIER_LAUNCHES = 20  # the most that are taken from one earlier run
@@ -66,21 +67,66 @@ class Surrogate:
     @cached_property
     def likeliest(self) -> Posterior:
         """Predictions where every flag acts, each by its likeliest size."""
-        variances, readings = self._fit.variances, self._kernels.open_readings
-        hypothesis = Hypotheses(
+        return Posterior(self._kernels, self._timings, self._levels, self._hypothesis(self._fit.variances))
+
+    @cached_property
+    def averaged(self) -> Posterior:
+        """Predictions averaged over which flags act, and over how noisy the job is."""
+        if self._kernels.space.has_many_switches:
+            hypotheses = self._switch_hypotheses()
+        else:
+            hypotheses = SparseModel(self._kernels, self._timings, self._fit).draw()
+        return Posterior(self._kernels, self._timings, self._levels, hypotheses)
+
+    @cached_property
+    def switches(self) -> SwitchModel:
+        """The model of many switches, in which the other flags keep their likeliest sizes."""
+        kernels, timings, space = self._kernels, self._timings, self._kernels.space
+        seen, others = kernels.features(timings.settings, timings.runs), self._hypothesis(self._other_variances())
+        covariances = launch_covariances(Terms(kernels, seen, seen, others.readings), timings.disturbances(), others)
+        logs = timings.logs - seen.expected(others.variances[0]).T
+        rng = generator(space.problem.seed, "switches", len(timings))
+        return SwitchModel(timings, space.switch_values(timings.settings), logs, covariances[0], rng)
+
+    def _other_variances(self) -> Floats:
+        """The likeliest, less those that the model of switches draws for itself."""
+        variances = self._fit.variances.copy()
+        variances[:, [NOISE, DRIFT, COLD]] = 0
+        for column in self._kernels.space.two_valued:
+            variances[:, flag_terms(column)] = 0
+        return variances
+
+    def _switch_hypotheses(self) -> Hypotheses:
+        kernels, chains = self._kernels, self.switches.chains
+        count = len(chains.kinds)
+        variances = np.tile(self._other_variances(), (count, 1, 1))
+        acting, readings = (
+            np.ones((count, len(kernels.readings)), dtype=bool),
+            np.tile(kernels.open_readings, (count, 1)),
+        )
+        effects = self.switches.term_variances()
+        for place, column in enumerate(kernels.space.two_valued):
+            variances[:, :, flag_terms(column).start + 1] = effects[:, :, place] / 2
+            acting[:, column] = chains.kinds[:, place] != IDLE
+            places = kernels.readings[column]
+            readings[:, column] = places[1] + chains.defaults[:, place] if len(places) == 3 else places[-1]
+        launch, own = np.exp(2 * chains.log_sizes.T[2:])
+        variances[:, -1, NOISE], variances[:, -1, DRIFT] = launch, DRIFT_SHARE * launch
+        variances[:, :-1, NOISE] = own[:, None] * (variances.shape[1] > 2)
+        noise = variances[:, :, NOISE, None] * np.ones(len(self._timings))
+        noise[:, -1] += DELAY_SPREAD**2 * chains.mishaps
+        return Hypotheses(variances, acting, readings, noise, np.where(chains.mishaps, DELAY, 0.0))
+
+    def _hypothesis(self, variances: Floats) -> Hypotheses:
+        """That every flag acts, with these variances."""
+        readings = self._kernels.open_readings
+        return Hypotheses(
             variances=variances[None],
             acting=np.ones((1, len(readings)), dtype=bool),
             readings=readings[None],
             noise=(variances[:, NOISE, None] * self._fit.tails)[None],
             delays=np.where(self._timings.cold[None], COLD_DELAY, 0.0),
         )
-        return Posterior(self._kernels, self._timings, self._levels, hypothesis)
-
-    @cached_property
-    def averaged(self) -> Posterior:
-        """Predictions averaged over which flags act, and over how noisy the job is."""
-        hypotheses = SparseModel(self._kernels, self._timings, self._fit).draw()
-        return Posterior(self._kernels, self._timings, self._levels, hypotheses)
 
     def _likeness(self, prior: Prior, run: Timings, own: Timings) -> float:
         """The log Bayes factor for flags acting as they did in an earlier run: p(both) / (p(that) p(this))."""

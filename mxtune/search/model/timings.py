@@ -12,6 +12,8 @@ from mxtune.workload import Case
 Indices = NDArray[np.intp]
 
 DRIFT_LAUNCHES = 8  # a cluster's speed is taken to wander over about so many launches
+MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
+COLD_CHANCE = 0.5  # the same, for the first launch on a set of hosts
 LEVEL_VARIANCE = 1.0  # of a case's level: so large that only the timings decide it
 
 
@@ -52,6 +54,9 @@ class Timings:
         drift = np.exp(-0.5 * apart**2) * same_run
         same_hosts = (self.hosts[:, None] == self.hosts) * same_run * (np.ptp(self.hosts) > 0)
         return np.array([drift, np.diag(self.cold), same_hosts], dtype=float)
+
+    def mishap_chances(self) -> Floats:
+        return np.where(self.cold, COLD_CHANCE, MISHAP_CHANCE)
 
     def level_covariance(self) -> Floats:
         """Each case has an unknown level, from which each earlier run's departs by an unknown amount."""
