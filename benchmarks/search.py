@@ -40,8 +40,8 @@ HELD_OUT = {
     "ruled": Row(held_out.ruled, 12, 80, 0.01),
     "sixth-flag": Row(held_out.sixth_flag, 20, 40, 0.015),
     "rough": Row(held_out.rough, 20, 40, 0.04),
-    "switches-step": Row(held_out.switches_step, 20, 20, 0.08, switches=True),
-    "switches-benchmark": Row(held_out.switches_benchmark, 20, 20, 0.08, switches=True),
+    "switches-step": Row(held_out.switches_step, 20, 40, 0.08, switches=True),
+    "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
 }
 DESIGNED = {
     "queued": Row(search_more_jobs.queued, 12, 80, 0.01),

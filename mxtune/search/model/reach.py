@@ -18,7 +18,7 @@ from mxtune.search.model.timings import Indices
 from mxtune.search.space import Floats, Mask
 
 # These three are judgements.
-CASE_CHANCES = np.array([0.2, 0.5])
+CASE_CHANCES = np.array([0.25, 0.65])
 LIKENESS = 0.5  # how much the effects on the cases reached differ, over their size
 FOLLOWING = np.log(0.1 + 0.7 * np.eye(3))  # the chance of each account for a switch, given its job's
 

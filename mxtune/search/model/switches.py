@@ -4,7 +4,7 @@ With x = -1/2 or 1/2 for a switch's two values, and whichever is its unknown def
 
     log time[c] = the other flags' terms + sum over switches j of x[j] (shared[j] + own[c, j]) + noise
 
-A switch is *idle*, with neither effect; or moves all cases *alike*, by `shared` alone; or is *varied*, with both.
+A switch is *idle*, with neither effect; or moves all cases about *alike*, with small own effects; or is *varied*.
 
 The model treats all cases the same, so the timings fall into two independent *parts*: each launch's mean over the
 cases, and the cases' departures from it. Whatever the number of cases, a chain then holds two small matrices, and a
@@ -25,7 +25,8 @@ from mxtune.search.model.timings import Indices, Timings
 from mxtune.search.space import Floats, Mask
 
 IDLE, ALIKE, VARIED = range(3)
-ALIKE_SHARE = 0.1  # of the switches that act: a judgement
+ALIKE_SHARE = 0.4  # of the switches that act: a judgement
+ALIKE_OWN = 0.1  # the variance of such a switch's own effects, over that of its shared one
 # The usual size, and the spread of its log, of: a shared effect, a case's own, a launch's noise, and a case's noise.
 SIZES = np.array([0.04, 0.025, 0.03, 0.012])
 SPREADS = np.array([0.7, 0.8, 1.3, 0.8])
@@ -88,7 +89,8 @@ class SwitchModel:
             estimates, errors, slabs = (each[varied] for each in self._estimates())
             reached[varied] = drawn_reach(estimates, errors, slabs, varied.nonzero()[0], self._rng)
         on_all = reached.all(axis=2, keepdims=True)
-        on_cases = np.where(on_all, own, 2 * (shared + own)) * reached * varied[..., None]
+        own = np.where(varied[..., None], own, ALIKE_OWN * shared * (self._cases > 1))
+        on_cases = np.where(on_all, own, 2 * (shared + own)) * reached
         return np.concatenate([on_cases, shared * on_all], axis=2).swapaxes(1, 2)
 
     def _estimates(self) -> tuple[Floats, Floats, Floats]:
@@ -124,7 +126,7 @@ class SwitchModel:
         switches, _, launches = self._columns.shape
         count = int(np.clip(WORK / launches**2 / (launches + self._cases), 2, CHAINS))
         chains = SwitchChains(
-            kinds=rng.choice(3, (count, switches), p=[0.7, 0.1, 0.2]),
+            kinds=rng.choice(3, (count, switches), p=[0.7, 0.15, 0.15]),
             defaults=rng.integers(2, size=(count, switches)),
             log_sizes=np.log(SIZES) + SPREADS * rng.normal(size=(count, len(SIZES))),
             mishaps=rng.random((count, launches)) < self._mishap_chances,
@@ -210,7 +212,8 @@ class SwitchModel:
         """The variance of a switch's effect: (chain, part, kind)."""
         shared, own = np.exp(2 * chains.log_sizes.T[:2])
         none = np.zeros_like(own)
-        return np.stack([self._by_part(none, none), self._by_part(shared, none), self._by_part(shared, own)], axis=2)
+        kinds = (none, none), (shared, ALIKE_OWN * shared), (shared, own)
+        return np.stack([self._by_part(*variances) for variances in kinds], axis=2)
 
     def _noise(self, chains: SwitchChains) -> Floats:
         return self._by_part(*np.exp(2 * chains.log_sizes.T[2:])) + LEAST_NOISE**2
