@@ -1,5 +1,7 @@
 """The entry point: it lists the commands, and turns errors into one line and an exit status."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -52,6 +54,9 @@ def build_app() -> typer.Typer:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and a short command is slowed by collecting what its imports leave
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks some of the user's letters
     try:
