@@ -192,13 +192,13 @@ def _flags_differ(logs: Sequence[HostLog]) -> Iterator[Finding]:
             hosts[flags.get(name, "not set")].append(host)
         if len(hosts) > 1 and (name in FLAGS or name.startswith("xla_")):
             groups = sorted(hosts.items(), key=lambda group: -len(group[1]))
-            yield Finding(
-                rule="flags-differ",
-                severity="note",
-                where=name_some([host for _, names in groups[1:] for host in names]),
-                message=f"{name} differs: {'; '.join(f'{value} on {name_some(names)}' for value, names in groups)}."
+            yield Finding.note(
+                "flags-differ",
+                name_some([host for _, names in groups[1:] for host in names]),
+                f"{name} differs: {'; '.join(f'{value} on {name_some(names)}' for value, names in groups)}."
                 " If these are the hosts of one job, give them all the same flags.",
-                evidence={"flag": name, "values": {str(value): names for value, names in groups}},
+                flag=name,
+                values={str(value): names for value, names in groups},
             )
 
 
@@ -217,11 +217,10 @@ def _obstacles(logs: Sequence[HostLog]) -> Iterator[Finding]:
     """A busy TPU or a time-out, after which the log shows neither a death nor MegaScale's start."""
     stuck = [log for log in logs if log.troubles and not any(start.shows_megascale for start in log.starts)]
     if stuck:
-        yield Finding(
-            rule="start-blocked",
-            severity="note",
-            where=name_some(log.name for log in stuck),
-            message=f'The log says "{mask_text(stuck[0].troubles[0].line)[:300]}", and does not show whether the job'
+        yield Finding.note(
+            "start-blocked",
+            name_some(log.name for log in stuck),
+            f'The log says "{mask_text(stuck[0].troubles[0].line)[:300]}", and does not show whether the job'
             " got past that. Give its whole output too.",
         )
 
@@ -229,22 +228,20 @@ def _obstacles(logs: Sequence[HostLog]) -> Iterator[Finding]:
 def _blind_spots(logs: Sequence[HostLog], shows_libtpu: bool) -> Iterator[Finding]:
     for log in logs:
         for damage in log.damage:
-            yield Finding(rule="log-unreadable", severity="note", where=log.name, message=f"Not read in full: {damage}")
+            yield Finding.note("log-unreadable", log.name, f"Not read in full: {damage}")
     where = name_some([log.name for log in logs])
     if not shows_libtpu:
-        yield Finding(
-            rule="not-libtpu",
-            severity="note",
-            where=where,
-            message="No start of libtpu is logged here. Its log is tpu_driver.INFO in TPU_LOG_DIR (/tmp/tpu_logs by"
+        yield Finding.note(
+            "not-libtpu",
+            where,
+            "No start of libtpu is logged here. Its log is tpu_driver.INFO in TPU_LOG_DIR (/tmp/tpu_logs by"
             " default); TPU_STDERR_LOG_LEVEL=0 sends it to the job's output too.",
         )
     elif lacks_megascale(logs) and not any(log.troubles for log in logs):
-        yield Finding(
-            rule="not-multislice",
-            severity="note",
-            where=where,
-            message="MegaScale does not start in this log, so it says nothing about premap: the job has one slice, or"
+        yield Finding.note(
+            "not-multislice",
+            where,
+            "MegaScale does not start in this log, so it says nothing about premap: the job has one slice, or"
             " the log ends early.",
         )
 

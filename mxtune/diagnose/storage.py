@@ -21,7 +21,7 @@ def diagnose_storage(probe: Probe, where: str) -> Diagnosis:
         findings += [_window_advice(windows, cold, where), *_cache_advice(probe, cold, where)]
     elif not findings:
         message = "The time ran out before the windows could be compared; raise --time-limit."
-        findings.append(Finding(rule="too-small", severity="note", where=where, message=message))
+        findings.append(Finding.note("too-small", where, message))
     loads = [{**asdict(load), "wasted": load.wasted, "was_cold": load.was_cold} for load in probe.loads]
     return Diagnosis(
         findings=tuple(findings),
@@ -34,15 +34,15 @@ def _caveats(probe: Probe, enough: bool, where: str) -> Iterator[Finding]:
     missed = sum(load.state != "warm" and not load.was_cold for load in probe.loads)
     if probe.why_not_cold:
         message = f"Could not get a cold read, so only warm loads are shown: {probe.why_not_cold}."
-        yield Finding(rule="no-cold-read", severity="note", where=where, message=message)
+        yield Finding.note("no-cold-read", where, message)
     elif missed:
         message = f"{missed} of the loads could not get a cold read and are left out; is another process reading it?"
-        yield Finding(rule="no-cold-read", severity="note", where=where, message=message)
+        yield Finding.note("no-cold-read", where, message)
     if not enough:
         message = (
             f"{format_size(probe.span)} is too little to compare windows on; it takes {format_size(SHARDS * PIECE)}."
         )
-        yield Finding(rule="too-small", severity="note", where=where, message=message)
+        yield Finding.note("too-small", where, message)
 
 
 def _best_window(cold: Sequence[Load], pattern: str) -> int | None:
@@ -78,11 +78,12 @@ def _cache_advice(probe: Probe, cold: Sequence[Load], where: str) -> Iterator[Fi
     from_storage, from_memory = whole_file(cold), whole_file([load for load in probe.loads if load.state == "warm"])
     pays = from_storage - from_memory >= _WORTH_CACHING_SECONDS and from_storage >= 2 * from_memory
     verdict = "would pay, if it holds the file and restarts read it again" if pays else "would not pay for this file"
-    yield Finding(
-        rule="local-cache",
-        severity="note",
-        where=where,
-        message=f"A local cache {verdict}: at these rates all of it loads in {format_duration(from_storage)} cold, and"
+    yield Finding.note(
+        "local-cache",
+        where,
+        f"A local cache {verdict}: at these rates all of it loads in {format_duration(from_storage)} cold, and"
         f" in {format_duration(from_memory)} from memory, which no cache beats.",
-        evidence={"pays": pays, "cold_seconds": from_storage, "warm_seconds": from_memory},
+        pays=pays,
+        cold_seconds=from_storage,
+        warm_seconds=from_memory,
     )

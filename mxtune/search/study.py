@@ -65,17 +65,17 @@ class Search:
         notes = list(premap_notes(self._problem, known.history, known.sizing))
         for name, (seen, expected) in known.disagreements.items():
             message = f"a profile shows {seen} pieces where the sharding rule gives {expected}; {_FALLBACK}"
-            notes.append(Finding(rule="rule-mismatch", severity="note", where=name, message=message))
+            notes.append(Finding.note("rule-mismatch", name, message))
         with self._threads.limit(limits=1):
             model = known.model
         notes += _earlier_notes(known)
         if model and not known.disagreements and (model.doubted or model.rule_fails):
             flags = ", ".join(model.doubted) or "the flags"
             message = f"timings moved with {flags} as the sharding rule says they cannot; {_FALLBACK}"
-            notes.append(Finding(rule="rule-mismatch", severity="note", where="search", message=message))
+            notes.append(Finding.note("rule-mismatch", "search", message))
         if self._mirror_error:
             message = f"the Optuna study could not be written ({self._mirror_error}); the run's own records are whole"
-            notes.append(Finding(rule="study-unwritten", severity="note", where="search", message=message))
+            notes.append(Finding.note("study-unwritten", "search", message))
         return notes
 
     def close(self) -> None:
@@ -117,7 +117,7 @@ def _earlier_notes(known: Knowledge) -> list[Finding]:
             said[run.name] = "it has no two launches that differ within this space, so its timings were of no use"
     if any(each.matches(public_winner(known.problem)).any() for each in known.space.dimensions):
         said[PUBLIC_SOURCE] = "the search took this public winner as a lead, and not as proof"
-    return [Finding(rule="learnt-from", severity="note", where=name, message=text) for name, text in said.items()]
+    return [Finding.note("learnt-from", name, text) for name, text in said.items()]
 
 
 _FALLBACK = "the search fell back on the raw flags"

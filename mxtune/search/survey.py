@@ -123,11 +123,13 @@ def space_notes(problem: Problem) -> list[Finding]:
             f"the budget is too small for this space: {counted(problem.launches, 'launch')} cannot tell its flags"
             f" apart; raise search.launches to {advised} or more, or vary fewer flags"
         )
-        notes.append(_note("budget-too-small", "search", message, launches=problem.launches, advised=advised))
+        notes.append(Finding.note("budget-too-small", "search", message, launches=problem.launches, advised=advised))
     packed = {name for pack in problem.packs for name in pack.flags}
     for name, values in Space(problem).left_out().items():
         if problem.space is not None or name in packed:  # the default space is cut to the limits without a word
-            notes.append(_note("space-limited", name, f"{', '.join(map(str, values))} will not be launched: {LIMITS}"))
+            notes.append(
+                Finding.note("space-limited", name, f"{', '.join(map(str, values))} will not be launched: {LIMITS}")
+            )
     unseen = _unseen_flags(problem)
     if unseen:
         message = (
@@ -135,11 +137,11 @@ def space_notes(problem: Problem) -> list[Finding]:
             f" and this sweep varies {len(unseen)}, such as {unseen[0]};"
             ' sweep them on your own job, under engine = "command"'
         )
-        notes.append(_note("flags-cannot-show", "search", message, flags=unseen))
+        notes.append(Finding.note("flags-cannot-show", "search", message, flags=unseen))
     for pack in problem.packs:
         if not pack.changes(problem.baseline):
             message = "the baseline has all of this pack, so it is not varied; to test it, take it out of the baseline"
-            notes.append(_note("pack-already-on", pack.name, message))
+            notes.append(Finding.note("pack-already-on", pack.name, message))
     return notes
 
 
@@ -149,10 +151,6 @@ def _unseen_flags(problem: Problem) -> list[str]:
         return []
     shown = [HOST_REDUCTION] if problem.on_tpu else []
     return [name for name in entries(problem) if name.startswith("xla_") and name not in shown]
-
-
-def _note(rule: str, where: str, message: str, **evidence: object) -> Finding:
-    return Finding(rule=rule, severity="note", where=where, message=message, evidence=evidence)
 
 
 def _tells_apart(space: Space, name: str, signatures: NDArray[np.intp]) -> bool:

@@ -222,7 +222,7 @@ def _with_times(verdict: Verdict, total: Contrast, seen: Review) -> Verdict:
         findings += (_slow_finding(total, slow),)
     if slower:
         message = f"the candidate is {describe_change(gain.estimate)} than the baseline"
-        findings += (Finding(rule="candidate-slower", severity="note", where="candidate", message=message),)
+        findings += (Finding.note("candidate-slower", "candidate", message),)
     more = _more_launches(total) if decision == "inconclusive" and not obstacle else None
     return replace(
         verdict, decision=decision, gain=gain, slower=slower, obstacle=obstacle, findings=findings, more_launches=more
@@ -246,12 +246,12 @@ def _slow_finding(total: Contrast, slow: Sequence[tuple[ArmLaunch, float]]) -> F
         seen = f"took up to {max(factor for _, factor in slow):.1f} times as long as others of the same arm"
     else:
         where, seen = "candidate", "some launches, or some calls in them, were slow enough to undo the gain of the rest"
-    return Finding(
-        rule="slow-launches",
-        severity="note",
-        where=where,
-        message=f"{seen}. Counting them, {_against_baseline(total.mean_gain)}",
-        evidence={"launches": [launch.name for launch, _ in slow], "mean_gain": total.mean_gain},
+    return Finding.note(
+        "slow-launches",
+        where,
+        f"{seen}. Counting them, {_against_baseline(total.mean_gain)}",
+        launches=[launch.name for launch, _ in slow],
+        mean_gain=total.mean_gain,
     )
 
 

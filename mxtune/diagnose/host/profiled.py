@@ -58,13 +58,14 @@ def check_flows(flows: Mapping[str, Events]) -> Iterator[Finding]:
         )
     for counter, setting, window, remark in _WINDOWS:
         if limited := _shares(totals, counter, "busy_usec", _LIMITED_SHARE, _SHORTEST_BUSY_USEC):
-            yield Finding(
-                rule="tcp-window-limited",
-                severity="note",
-                where=f"{setting} on {name_some(list(limited))}",
-                message=f"Flows waited on {window} for up to {max(limited.values()):.0%} of their busy time. Either"
+            yield Finding.note(
+                "tcp-window-limited",
+                f"{setting} on {name_some(list(limited))}",
+                f"Flows waited on {window} for up to {max(limited.values()):.0%} of their busy time. Either"
                 f" {setting} is too small, {remark}. Run: mxtune diagnose host",
-                evidence={"setting": setting, "counter": counter, "share": limited},
+                setting=setting,
+                counter=counter,
+                share=limited,
             )
 
 

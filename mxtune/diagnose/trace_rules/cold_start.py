@@ -26,20 +26,17 @@ def cold_start(job: Profiled) -> Iterator[Finding]:
         return
     worst = max(extras, key=extras.__getitem__)
     others = f" With {len(extras) - 1} more like it, that" if len(extras) > 1 else " That"
-    yield Finding(
-        rule="cold-start",
-        severity="note",
-        where=label(worst),
-        message=f"Its first call took {format_duration(worst.first_seconds)}, and later ones"
+    yield Finding.note(
+        "cold-start",
+        label(worst),
+        f"Its first call took {format_duration(worst.first_seconds)}, and later ones"
         f" {format_duration(worst.later_seconds or 0)}.{others} costs {format_duration(total)} once, and nothing"
         " in later steps. No flag changes it: leave the first steps out of timings, and warm up before serving.",
-        evidence={
-            "op": worst.op,
-            "bytes": worst.bytes,
-            "first_seconds": worst.first_seconds,
-            "later_seconds": worst.later_seconds,
-            "collectives": len(extras),
-            "seconds_once": total,
-            "seconds_per_step": 0.0,
-        },
+        op=worst.op,
+        bytes=worst.bytes,
+        first_seconds=worst.first_seconds,
+        later_seconds=worst.later_seconds,
+        collectives=len(extras),
+        seconds_once=total,
+        seconds_per_step=0.0,
     )

@@ -73,9 +73,7 @@ def several_runs(runs: Sequence[Sequence[HostProfile]]) -> list[Finding]:
         f"These files are from {len(runs)} runs, which are not one job, so only the run of {paths[0]} was diagnosed."
         f" Diagnose each alone, or see what changed: mxtune diff {shlex.join(paths[:2])}"
     )
-    return [
-        Finding(rule="several-runs", severity="note", where=name_some(paths), message=message, evidence={"runs": paths})
-    ]
+    return [Finding.note("several-runs", name_some(paths), message, runs=paths)]
 
 
 def _without_waits(host: HostProfile) -> str | None:

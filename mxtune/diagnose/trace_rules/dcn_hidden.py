@@ -13,11 +13,12 @@ def dcn_hidden(found: Exposure) -> Iterator[Finding]:
     steps = found.host.steps
     stall, observed = found.exposed_seconds * steps, float(found.split.dcn.mean()) * steps
     how = "is hidden behind compute" if stall < observed / 2 else "is little used"
-    yield Finding(
-        rule="dcn-hidden",
-        severity="note",
-        where=found.host.name,
-        message=f"The DCN {how}: the device waits for it {format_duration(found.exposed_seconds)} of a"
+    yield Finding.note(
+        "dcn-hidden",
+        found.host.name,
+        f"The DCN {how}: the device waits for it {format_duration(found.exposed_seconds)} of a"
         f" {format_duration(found.step_seconds)} step. No MegaScale flag can gain more, so tuning cannot pay.",
-        evidence={"stall_seconds": stall, "observed_seconds": observed, "seconds_per_step": found.exposed_seconds},
+        stall_seconds=stall,
+        observed_seconds=observed,
+        seconds_per_step=found.exposed_seconds,
     )

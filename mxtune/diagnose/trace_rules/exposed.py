@@ -175,18 +175,15 @@ def dcn_exposed(job: Profiled, found: Exposure, findings: Sequence[Finding]) -> 
     )
     if found.share >= BENCHMARK_SHARE:
         seen += " It computes next to nothing, as in a benchmark: a training job may hide much of this."
-    yield Finding(
-        rule="dcn-exposed",
-        severity="note",
-        where=found.host.name,
-        message=f"{seen} {advice}",
-        evidence={
-            "seconds_per_step": found.exposed_seconds,
-            "step_seconds": found.step_seconds,
-            "advice": kind,
-            "op": longest.op,
-            "bytes": longest.bytes,
-            "hlo_op": longest.hlo_op,
-            "source": longest.source,
-        },
+    yield Finding.note(
+        "dcn-exposed",
+        found.host.name,
+        f"{seen} {advice}",
+        seconds_per_step=found.exposed_seconds,
+        step_seconds=found.step_seconds,
+        advice=kind,
+        op=longest.op,
+        bytes=longest.bytes,
+        hlo_op=longest.hlo_op,
+        source=longest.source,
     )

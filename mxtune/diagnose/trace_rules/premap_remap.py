@@ -33,14 +33,11 @@ def premap_remap(job: Profiled) -> Iterator[Finding]:
             flags=flags,
         )
     if once := [host for host in job.hosts if host.maps.steady and not remaps(host)]:
-        yield Finding(
-            rule="one-off-map",
-            severity="note",
-            where=where(once),
-            message="MapDmaBuffer ran in one steady step only, as it does for a checkpoint or a host transfer."
+        yield Finding.note(
+            "one-off-map",
+            where(once),
+            "MapDmaBuffer ran in one steady step only, as it does for a checkpoint or a host transfer."
             " If it recurs in a longer profile, premap is too small.",
-            evidence={
-                "maps": max(host.maps.steady for host in once),
-                "seconds_per_step": max(host.maps.seconds_per_step for host in once),
-            },
+            maps=max(host.maps.steady for host in once),
+            seconds_per_step=max(host.maps.seconds_per_step for host in once),
         )
