@@ -30,6 +30,7 @@ from mxtune.units import format_size
 from mxtune.workload import Case
 
 Settings = NDArray[np.int64]
+Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 

@@ -19,8 +19,7 @@ from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
 from mxtune.search.model.costs import log_loads
 from mxtune.search.model.prior import COSTS, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
-from mxtune.search.model.timings import Indices
-from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Mask, Settings, Space
+from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Indices, Mask, Settings, Space
 
 SMOOTH, ROUGH = 4.5, 0.8  # how many doublings of a flag it takes for its effect to change
 LONG, SHORT = 4.0, 1.3  # the same, for counts of pieces, reads and splits

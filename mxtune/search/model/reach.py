@@ -13,9 +13,8 @@ summed on grids. A job's switches mostly share one account, so between them they
 import numpy as np
 from scipy.special import log_softmax, logsumexp, ndtri
 
-from mxtune.search.model.chains import drawn_place
-from mxtune.search.model.timings import Indices
-from mxtune.search.space import Floats, Mask
+from mxtune.search.model.rows import drawn_place
+from mxtune.search.space import Floats, Indices, Mask
 
 # These three are judgements.
 CASE_CHANCES = np.array([0.25, 0.65])

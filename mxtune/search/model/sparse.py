@@ -18,12 +18,12 @@ from scipy.special import betaln, logit
 
 from mxtune.flags.table import DMA_SIZE
 from mxtune.search.model import prior
-from mxtune.search.model.chains import Chains, resampled
 from mxtune.search.model.fit import Fit
 from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covariances
+from mxtune.search.model.rows import Rows, resampled
 from mxtune.search.model.solution import add_noise, log_likelihoods
-from mxtune.search.model.timings import Indices, Timings
-from mxtune.search.space import Floats, Mask, generator
+from mxtune.search.model.timings import Timings
+from mxtune.search.space import Floats, Indices, Mask, generator
 
 RULE_CHANCE = 0.8  # that pieces move a time, and that DMA reads do: both did on real TPU7x slices, and neither on v6e
 SPREAD = 1.4  # of a log variance: a size is seldom 4 times more, or less, than usual
@@ -55,7 +55,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class CauseChains(Chains):
+class CauseChains(Rows):
     """Where each chain stands. The causes are the flags, then those of `_other_causes`, then the launches' mishaps."""
 
     present: Mask  # (chain, cause)

@@ -17,12 +17,12 @@ from functools import cached_property
 import numpy as np
 from scipy.special import logit
 
-from mxtune.search.model.chains import Chains, drawn_place, resampled
 from mxtune.search.model.prior import IDLE_WEIGHT
 from mxtune.search.model.reach import drawn_reach
+from mxtune.search.model.rows import Rows, drawn_place, resampled
 from mxtune.search.model.solution import LEAST_NOISE
-from mxtune.search.model.timings import Indices, Timings
-from mxtune.search.space import Floats, Mask
+from mxtune.search.model.timings import Timings
+from mxtune.search.space import Floats, Indices, Mask
 
 IDLE, ALIKE, VARIED = range(3)
 ALIKE_SHARE = 0.4  # of the switches that act: a judgement
@@ -41,7 +41,7 @@ STRIDE = 0.35  # of a change in a log size
 
 
 @dataclass(frozen=True)
-class SwitchChains(Chains):
+class SwitchChains(Rows):
     kinds: Indices  # (chain, switch): idle, alike or varied
     defaults: Indices  # (chain, switch): 0 for its first value, and 1 for the other
     log_sizes: Floats  # (chain, size), as in `SIZES`

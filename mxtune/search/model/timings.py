@@ -1,15 +1,13 @@
 """The launches that the model learns from, as arrays."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mxtune.search.space import Floats, Mask, Settings
+from mxtune.search.model.rows import Rows
+from mxtune.search.space import Floats, Indices, Mask, Settings
 from mxtune.workload import Case
-
-Indices = NDArray[np.intp]
 
 DRIFT_LAUNCHES = 8  # a cluster's speed is taken to wander over about so many launches
 MISHAP_CHANCE = 0.05  # that a launch is slow for a reason of its own
@@ -18,7 +16,7 @@ LEVEL_VARIANCE = 1.0  # of a case's level: so large that only the timings decide
 
 
 @dataclass(frozen=True)
-class Timings:
+class Timings(Rows):
     """Every array has one row for each launch."""
 
     settings: Settings
@@ -30,14 +28,6 @@ class Timings:
 
     def __len__(self) -> int:
         return len(self.settings)
-
-    def joined(self, later: "Timings") -> "Timings":
-        return Timings(
-            *(np.concatenate([getattr(self, each.name), getattr(later, each.name)]) for each in fields(self))
-        )
-
-    def take(self, places: Indices) -> "Timings":
-        return Timings(*(getattr(self, each.name)[places] for each in fields(self)))
 
     def thinned(self, most: int) -> Indices:
         """The places of all launches, or of the latest and an even spread of the others if there are too many."""

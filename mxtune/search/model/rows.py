@@ -1,4 +1,4 @@
-"""What the two samplers share: chains that run side by side, and ways to draw for all of them at once."""
+"""Arrays with a row for each launch, or for each of a sampler's chains, and ways to draw among rows."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -6,19 +6,18 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
-from mxtune.search.model.timings import Indices
-from mxtune.search.space import Floats, Mask
+from mxtune.search.space import Floats, Indices, Mask
 
 
 @dataclass(frozen=True)
-class Chains:
-    """Every field of a subclass is an array with a row for each chain."""
+class Rows:
+    """Every field of a subclass is an array with as many rows as the others."""
 
     def take(self, places: Indices) -> Self:
         return type(self)(*(getattr(self, each.name)[places] for each in fields(self)))
 
     def joined(self, other: Self) -> Self:
-        return type(self)(*(np.vstack([getattr(self, each.name), getattr(other, each.name)]) for each in fields(self)))
+        return type(self)(*(np.concatenate([getattr(self, at.name), getattr(other, at.name)]) for at in fields(self)))
 
     def moved(self, proposed: Self, accepted: Mask) -> Self:
         return self.joined(proposed).take(np.arange(len(accepted)) + len(accepted) * accepted)
