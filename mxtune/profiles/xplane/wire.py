@@ -255,7 +255,6 @@ class Buffer:
         """The varint that ends before each position, and the position and value of the byte before it, or 0."""
         before = ends - 2
         last, found = self.data[1:].take(before, mode="clip"), self.data.take(before, mode="clip")
-        found *= last < 0x80
         values = last.astype(np.int64)
         more: Ints | slice = slice(None)
         for _ in range(9):
@@ -268,4 +267,4 @@ class Buffer:
             values[more] = np.where(going, values[more] << 7 | found[more] & 0x7F, values[more])
             before[more] -= going
             found[more] = self.data.take(before[more], mode="clip")
-        return values, before, found
+        return values, before, found * (last < 0x80)  # no varint ends in a byte of 0x80 or more

@@ -66,6 +66,19 @@ def test_events_are_those_that_protobuf_finds(events, copy_id, size_id, repeats,
     np.testing.assert_array_equal(trace.numbers("buffer_size", rows), sizes)
 
 
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("second", [0x10, 0x12])
+def test_a_walk_finds_records_whose_sizes_and_bodies_look_like_framing(seed, second):
+    rng = np.random.default_rng(seed)
+    framing = np.array([0x22, 0x08, second, 0x01, 0x81, 0xA2, 0x88], np.uint8)
+    sizes = rng.choice([0, 1, 0x08, second, 0x22], 400) << 7 | rng.choice(framing & 0x7F, 400)
+    words = rng.choice(framing, (8, 4))  # few, so that each seed has its own mix of long and short numbers
+    bodies = [b"\x08\x01" + rng.choice(words, size).tobytes()[2:size] for size in np.maximum(sizes, 2)]
+    data = b"".join(sized(4, body) for body in bodies)
+    runs = Buffer(data).walk(0, len(data), (0x22,), second)
+    assert [data[start:end] for run in runs for start, end in zip(run.starts, run.ends, strict=True)] == bodies
+
+
 @pytest.mark.parametrize(
     "value", [{"uint64_value": 9000}, {"double_value": 9e3}, {"str_value": "9000"}, {"ref_value": 5}]
 )
