@@ -190,12 +190,16 @@ class Space:
         return {name: [self.columns[flag] for flag in flags] for name, flags in members.items() if flags}
 
     @cached_property
+    def members(self) -> list[int]:
+        """The columns of the packs' flags."""
+        return [column for columns in self.packs.values() for column in columns]
+
+    @cached_property
     def factors(self) -> list[tuple[list[int], Settings]]:
         """What the search moves as one, a flag or a whole pack: its columns, and a row of indices for each value."""
-        packed = {column for columns in self.packs.values() for column in columns}
         factors = []
         for column, dimension in enumerate(self.dimensions):
-            if column not in packed:
+            if column not in self.members:
                 factors.append(([column], np.array(dimension.explored)[:, None]))
         for columns in self.packs.values():
             on = [self.dimensions[column].listed[0] for column in columns]
@@ -205,13 +209,13 @@ class Space:
     @cached_property
     def switches(self) -> list[int]:
         """The columns of the flags that have two values and are in no pack, but for those of the sharding rule."""
-        alone = [columns[0] for columns, values in self.factors if len(columns) == 1 and len(values) == 2]
+        alone = [columns[0] for columns, values in self.factors if columns[0] not in self.members and len(values) == 2]
         return [column for column in alone if self.dimensions[column].name not in RULED_FLAGS]
 
     @cached_property
     def two_valued(self) -> list[int]:
         """The columns of the switches, and of the packs' members."""
-        return [*self.switches, *(column for columns in self.packs.values() for column in columns)]
+        return [*self.switches, *self.members]
 
     def switch_values(self, settings: Settings) -> Floats:
         """Of the two-valued flags: -1/2 for the first value, 1/2 for the other, and 0 where a switch is unset."""
@@ -287,8 +291,7 @@ class Space:
 
     def check(self) -> None:
         """Raise `InputError` if the limits leave none of the listed values to try. A pack may always stay off."""
-        packed = {column for columns in self.packs.values() for column in columns}
-        alone = (each for column, each in enumerate(self.dimensions) if column not in packed)
+        alone = (each for column, each in enumerate(self.dimensions) if column not in self.members)
         if (self.pool == self.home).all() and any(each.home not in each.listed for each in alone):
             names = ", ".join(self.left_out())
             raise InputError(f"[space] has no value of {names} that can be launched: {LIMITS}; list other values")

@@ -12,6 +12,7 @@ from mxtune.search.model.reach import drawn_reach
 from mxtune.search.model.switches import IDLE, SwitchModel
 from mxtune.search.model.timings import timings_of
 from mxtune.search.problem import Choices, Observation, Pack, Range
+from mxtune.search.space import Space
 from mxtune.units import MiB
 from tests.search.helpers import CHUNK, JOB, PERMUTE, bowl, drive, problem
 
@@ -50,6 +51,11 @@ def test_many_switches_are_searched_beside_a_size_and_a_pack():
         return Observation(changes, {"permute": factor * bowl(mixed, changes)["permute"]})
 
     assert dict(drive(mixed, 14, launch)[0].candidate()) == {NAMES[2]: True, CHUNK: MiB, "xla_tpu_member": True}
+
+
+def test_a_pack_of_one_flag_is_not_also_a_switch():
+    space = Space(problem(JOB, space=EIGHT, packs=(Pack("one", FlagSet({"xla_tpu_member": True})),)))
+    assert [space.dimensions[column].name for column in space.two_valued] == [*NAMES, "xla_tpu_member"]
 
 
 def test_a_value_that_crashes_is_left_out_of_the_design():

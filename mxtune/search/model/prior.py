@@ -108,7 +108,7 @@ def flag_terms(column: int) -> slice:
 def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     """`unruled` names the cases for which the sharding rule is not believed."""
     cases = space.problem.cases
-    packed = {space.dimensions[column].name for columns in space.packs.values() for column in columns}
+    packed = {space.dimensions[column].name for column in space.members}
     roles = [[_role(name, case, case.name in unruled, packed) for name in space.columns] for case in cases]
     roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
     rule = np.outer([case.op is not None for case in cases] + [False], list(RULE_SIZES.values()))
