@@ -6,11 +6,13 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
+from scipy.optimize import least_squares
 
+from benchmarks import search_fabric_jobs, search_jobs, search_more_jobs
 from benchmarks import search_held_out as held_out
-from benchmarks import search_jobs, search_more_jobs
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet
@@ -44,6 +46,11 @@ HELD_OUT = {
     "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
 }
 DESIGNED = {
+    "fabric": Row(search_fabric_jobs.ruled, 12, 80, 0.01),
+    "fabric-sixth-flag": Row(search_fabric_jobs.sixth_flag, 20, 40, 0.015),
+    "hollows": Row(search_fabric_jobs.rough, 20, 40, 0.04),
+    "fabric-switches-step": Row(search_fabric_jobs.switches_step, 20, 40, 0.08, switches=True),
+    "switched-by-collective": Row(search_fabric_jobs.switches_benchmark, 20, 40, 0.08, switches=True),
     "queued": Row(search_more_jobs.queued, 12, 80, 0.01),
     "scheduled": Row(search_more_jobs.scheduled, 20, 30, 0.015),
     "terraced": Row(search_more_jobs.terraced, 20, 30, 0.04),
@@ -114,10 +121,31 @@ def best_of_tpe(job: Job, launches: int) -> FlagSet:
     return min(worked, key=lambda each: step_seconds(job.problem.cases, each.seconds or {})).changes
 
 
+def told(job: Job, launches: int) -> FlagSet:
+    """What the noise allows among switches, where the search's hardest part is given away.
+
+    It is told which switches act, and their defaults. It moves them in the orthogonal design of Plackett and Burman,
+    fits the step's log time with a loss that forgives slow launches, and keeps each move that seems to gain.
+    """
+    plain = job.seconds(FlagSet())
+    moves = [(name, value) for name in job.space.columns for value in (False, True)]
+    moves = [move for move in moves if (job.seconds(FlagSet(dict([move]))) != plain).any()]
+    prime = launches - 1
+    squares = np.isin(np.arange(prime), np.arange(prime) ** 2 % prime)
+    design = np.array([np.zeros(prime, dtype=bool), *(np.roll(squares, row) for row in range(prime))])[:, : len(moves)]
+    noise = noise_for(job)
+    timed = [job.launch(FlagSet(dict(compress(moves, row))), noise).seconds or {} for row in design]
+    logs = np.log([step_seconds(job.problem.cases, seconds) for seconds in timed])
+    columns = np.column_stack([design, np.ones(launches)])
+    fit = least_squares(lambda x: columns @ x - logs, np.zeros(len(moves) + 1), loss="huber", f_scale=1.5 * noise.size)
+    return FlagSet(dict(compress(moves, fit.x < 0)))
+
+
 METHODS: dict[str, Callable[[Job, int], FlagSet]] = {
     "mxtune": lambda job, launches: searched(job, launches)[0].candidate(),
     "released": released,
     "TPE": best_of_tpe,
+    "told": told,
 }
 
 
@@ -137,7 +165,7 @@ def figure(values: Floats, form: str = ".2%") -> str:
 def compare(name: str, row: Row, seeds: range) -> bool:
     print(f"{name}: {len(seeds)} jobs, {row.launches} launches")
     results = {}
-    for method in METHODS:
+    for method in METHODS if row.switches else ("mxtune", "released", "TPE"):
         lost, baseline, idle = np.array([scores(row.family, seed, method, row.launches) for seed in seeds]).T
         line = f"  {method:9} lost {figure(lost)}   idle flags {figure(idle, '.2f')}"
         if row.switches:

@@ -1,268 +1,249 @@
 """Seeded model jobs of known truth, of kinds that took no part in the search's design.
 
 They are run only to publish figures. Whoever tunes the search on them must move them to the design jobs and write new
-ones here. No test may use them. The exception is `switches_benchmark`, which has steered the model of switches.
+ones here. No test may use them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.search_jobs import Job, Times, between
 from mxtune.flags.flagset import FlagSet, FlagValue
-from mxtune.flags.table import FLAGS, HOST_REDUCTION
-from mxtune.search.problem import Auto, Choices, Problem
+from mxtune.flags.table import FLAGS
+from mxtune.search.problem import Auto, Choices, Entry, Problem
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import Case
 
-Fabric = Mapping[str, float]  # the constants of hosts and network, in bytes and seconds for one device
-Law = Callable[[Case, Floats, int, Fabric], Floats]  # seconds from a case, its layouts and the count of slices
-
-OUTSTANDING = "megascale_grpc_dynamic_lb_max_outstanding_bytes"
-TRANSPORT = "megascale_grpc_use_chaotic_good"
 EARLIER = 500_000  # added to the seed of an earlier run
-STEP = (Case(name="job"),)
-
-_SPANS = {
-    "line": (5e9, 1.1e10),  # 160 to 350 Gbit/s for a host of four chips
-    "stream": (1.5e9, 4e9),  # what one connection carries
-    "streams": (6, 24),
-    "trip": (1e-4, 4e-4),
-    "message": (2e-5, 3e-4),  # the host's time for one piece, whatever its size
-    "window": (16 * MiB, 96 * MiB),
-    "stall_gap": (100 * MiB, 1000 * MiB),  # bytes between two stalls of a connection
-    "stall": (1e-3, 5e-3),
-    "copy": (8e9, 2.5e10),
-    "issue": (2e-5, 2e-4),  # the time to start one read
-    "adding": (2e9, 6e9),  # one thread's rate
-    "threads": (3, 12),
-    "contention": (0.002, 0.02),
-}
+STEP = Case(name="job")
 
 
-def _workload(rng: np.random.Generator, seed: int) -> Problem:
-    """Three to six collectives of a transformer's step, in bf16: mostly gradients, and at times one small reduction."""
-    slices, width = int(rng.choice([2, 2, 4, 4, 8])), int(rng.choice([4096, 5120, 6144, 7168, 8192]))
-    ops = ["all_reduce", "reduce_scatter", "all_gather", "permute", "all_to_all"]
-    drawn = rng.choice(ops, rng.integers(2, 5), p=[0.25, 0.25, 0.2, 0.2, 0.1])
-    cases = []
-    for number, op in enumerate(["all_reduce", *map(str, drawn)]):
-        size = 2 * width * (512 << int(rng.integers(0, 7)))
-        calls = max(1, round((512 * MiB / size) ** 0.85 * between(rng, 0.5, 2)))
-        size //= slices if op == "all_gather" else 1
-        cases.append(Case(name=f"case{number}", op=op, bytes=size, calls=calls, dtype="bf16"))
-    if rng.random() < 0.5:
-        size = 2 * width * (8 << int(rng.integers(0, 5)))
-        cases.append(Case(name="norms", op="all_reduce", bytes=size, calls=int(rng.integers(16, 81)), dtype="bf16"))
-    return Problem(cases=tuple(cases), slices=slices, own_job=True, seed=seed)
+class Link(NamedTuple):
+    """One device's way to the other slices, in bytes and seconds."""
+
+    rate: float
+    trip: float
+    send: float  # the time to post one message
+    wake: float  # the time to learn that one read is done
+    depth: float  # the bytes that the way takes at once: a policer's bucket, a lossless run or a staging slab
+    strain: float  # how dear it is to exceed them
 
 
-def _credits(case: Case, layouts: Floats, slices: int, fabric: Fabric) -> Floats:
-    """A window admits whole pieces, each held until it is acknowledged. Reads and sends form a line of two stages."""
+LEAST, MOST = Link(4e9, 8e-5, 4e-6, 5e-6, 0.75 * MiB, 0.4), Link(1.2e10, 4e-4, 1e-4, 1e-4, 12 * MiB, 1.0)
+Law = Callable[[Case, int, Floats, Link], Floats]  # seconds from a case, the count of slices and its layouts
+
+
+def _policed(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
+    """Each read frees a burst, slowed where it overdraws a token bucket. Each piece starts slowly, four at a time."""
     pieces, reads, largest = layouts.T
-    admitted = np.minimum(pieces, np.clip(fabric["window"] // largest, 1, 2 * fabric["streams"]))
-    held = fabric["trip"] + 3 * fabric["message"] + largest / fabric["stream"]
-    rate = ((admitted * largest / held) ** -3 + fabric["line"] ** -3) ** (-1 / 3)
-    sending, reading = case.sent_bytes(slices) / rate, case.bytes / fabric["copy"] + reads * fabric["issue"]
-    return np.asarray(2 * fabric["trip"] + np.maximum(sending, reading) + np.minimum(sending, reading) / reads)
+    sent = case.sent_bytes(slices)
+    overdrawn = np.maximum(1 - link.depth * reads / sent, 0)
+    ramps = np.ceil(pieces / 4) * link.send * np.log2(2 + largest / (64 * KiB))
+    sending = (sent * (1 + link.strain * overdrawn) + largest) / link.rate
+    return np.asarray(link.trip + sending + ramps + link.wake * reads)
 
 
-def _stragglers(case: Case, layouts: Floats, slices: int, fabric: Fabric) -> Floats:
-    """Pieces are hashed onto connections. A call waits for the fullest, and for the worst stall among its messages."""
+def _resent(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
+    """A loss has its whole piece sent again, a receiver scans a list to match pieces, and the first read is bare."""
     pieces, reads, largest = layouts.T
-    sent, spread = case.sent_bytes(slices), np.log(fabric["streams"])
-    share = pieces / fabric["streams"]
-    fullest = np.minimum(share + np.sqrt(2 * share * spread) + spread / 3, pieces) / pieces
-    sending = np.hypot(sent / fabric["line"], 0.7 * fullest * sent / fabric["stream"])
-    stalled = -np.expm1(-largest * slices / fabric["stall_gap"]) * fabric["stall"] * np.log1p(pieces)
-    handling = fabric["message"] * (pieces * slices) ** 0.85 / 2
-    reading = np.hypot(case.bytes / reads / fabric["copy"], reads * fabric["issue"] / 2)
-    return np.asarray(2 * fabric["trip"] + sending + stalled + handling + reading)
+    tries = 1 + link.strain * np.log1p(largest * np.sqrt(slices - 1) / link.depth) / 2
+    matching = link.send * pieces * (1 + np.minimum(pieces / reads, 32) / 8)
+    bare = case.bytes / reads / 2.5 / link.rate + link.wake * reads
+    return np.asarray(link.trip * tries + case.sent_bytes(slices) * tries / link.rate + matching + bare)
 
 
-def _workers(case: Case, layouts: Floats, slices: int, fabric: Fabric) -> Floats:
-    """Host threads that contend take the pieces as reads deliver them. Host, wire and DMA overlap only in part."""
+def _railed(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
+    """Whole reads are dealt to two NICs and staged in slabs of a power of two. The last piece passes hop by hop."""
     pieces, reads, largest = layouts.T
-    busy = fabric["threads"] * np.tanh(pieces / fabric["threads"])
-    speed = busy / (1 + fabric["contention"] * busy * (busy + np.sqrt(pieces / reads)))
-    work = case.bytes / fabric["adding"] * (1 if case.reduces else 0.4) + 4 * fabric["message"] * pieces
-    reading = case.bytes / fabric["copy"] * (1 + 1 / reads) + reads * fabric["issue"]
-    stages = (work / speed) ** 2.5 + reading**2.5 + (case.sent_bytes(slices) / fabric["line"]) ** 2.5
-    return np.asarray(2 * fabric["trip"] + stages**0.4 + 0.5 * largest / fabric["stream"])
+    uneven = 2 * np.ceil(reads / 2) / reads - 1
+    slab = 2 ** np.ceil(np.log2(case.bytes / reads))
+    clearing = link.strain * reads * slab * (1 - 1 / np.sqrt(1 + slab / link.depth)) / 2
+    moved = case.sent_bytes(slices) * (1 + 0.4 * uneven) + clearing + (1 + np.log2(slices)) * largest / 2
+    return np.asarray(link.trip + moved / link.rate + link.send * pieces + link.wake * reads * np.log2(2 + reads) / 3)
 
 
-_LAWS: tuple[Law, ...] = (_credits, _stragglers, _workers)
+LAWS: tuple[Law, ...] = (_policed, _resent, _railed)
+REDUCE, SCATTER, GATHER, EXCHANGE, PERMUTE = "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "permute"
+MIXES = (  # each collective with its least and most MiB: experts, a pipeline, and a recommender's tables
+    ((REDUCE, 24, 200), (EXCHANGE, 6, 96), (EXCHANGE, 2, 24), (GATHER, 2, 32), (REDUCE, 0.3, 4)),
+    ((SCATTER, 24, 220), (PERMUTE, 8, 120), (GATHER, 4, 48), (REDUCE, 1, 16), (PERMUTE, 2, 24)),
+    ((EXCHANGE, 16, 180), (REDUCE, 8, 80), (REDUCE, 0.5, 6), (SCATTER, 4, 64), (PERMUTE, 4, 64)),
+)
 
 
-def _drawn(seed: int, stream: int) -> tuple[Problem, Law, Fabric]:
+def _drawn(seed: int, stream: int) -> tuple[Problem, Law, Link]:
+    """Three to five collectives of one mix, with sizes that are seldom powers of two, among two to six slices."""
     rng = np.random.default_rng([seed, stream])
-    return _workload(rng, seed), _LAWS[seed % 3], {name: between(rng, *span) for name, span in _SPANS.items()}
+    slices, cases = int(rng.choice([2, 2, 3, 4, 4, 6])), []
+    for number, (op, least, most) in enumerate(MIXES[rng.integers(len(MIXES))][: rng.integers(3, 6)]):
+        size = round(between(rng, least, most) * MiB / (96 * KiB)) * 96 * KiB
+        calls = round(between(rng, 1.5, 6) * (220 * MiB / size) ** 0.7)
+        cases.append(Case(name=f"case{number}", op=op, bytes=size, calls=calls, dtype=str(rng.choice(["bf16", "f32"]))))
+    link = Link(*(between(rng, least, most) for least, most in zip(LEAST, MOST, strict=True)))
+    return Problem(cases=tuple(cases), slices=slices, own_job=True, seed=seed), LAWS[seed % len(LAWS)], link
 
 
-def _timed(case: Case, law: Law, fabric: Fabric) -> Times:
-    return lambda space, settings: law(case, space.layouts(case, settings), space.problem.slices, fabric)
+def _job(problem: Problem, seconds: Callable[[Case, Space, Settings], Floats]) -> Job:
+    return Job(problem, {case.name: partial(seconds, case) for case in problem.cases})
 
 
-def _in_force(space: Space, settings: Settings, name: str, default: FlagValue) -> Floats:
-    """A flag's value as a number in each setting, where `default` holds while it is unset."""
-    column = space.columns[name]
-    values = [default if value is None else value for value in space.dimensions[column].values]
-    return np.array(values, dtype=float)[settings[:, column]]
+def _lawful(problem: Problem, law: Law, link: Link) -> Job:
+    return _job(problem, lambda case, space, settings: law(case, problem.slices, space.layouts(case, settings), link))
+
+
+def _bare_seconds(case: Case, slices: int, link: Link) -> float:
+    return link.trip + case.sent_bytes(slices) / link.rate
 
 
 def ruled(seed: int) -> Job:
     """Times follow the rule's pieces and reads, by three laws in turn."""
-    problem, law, fabric = _drawn(seed, 901)
-    return Job(problem, {case.name: _timed(case, law, fabric) for case in problem.cases})
+    return _lawful(*_drawn(seed, 1101))
 
 
 def ruled_last_month(seed: int) -> Job:
-    """The workload and law of `ruled`, with each constant moved by about a fifth."""
-    problem, law, fabric = _drawn(seed, 901)
-    rng = np.random.default_rng([seed, 902])
-    moved = {name: value * rng.uniform(1.1, 1.3) ** rng.choice([-1, 1]) for name, value in fabric.items()}
-    return Job(replace(problem, seed=seed + EARLIER), {case.name: _timed(case, law, moved) for case in problem.cases})
+    """The workload and law of `ruled`, with each constant about a fifth higher or lower."""
+    problem, law, link = _drawn(seed, 1101)
+    rng = np.random.default_rng([seed, 1102])
+    moved = Link(*(value * (1 + rng.choice([-1, 1]) * rng.uniform(0.14, 0.24)) for value in link))
+    return _lawful(replace(problem, seed=seed + EARLIER), law, moved)
 
 
 def ruled_misleading(seed: int) -> Job:
-    """The workload of `ruled` and each case's times, dealt to the settings in the opposite order."""
+    """The workload of `ruled`. What gains on the baseline there loses here, and what loses gains."""
     job = ruled(seed)
 
-    def opposite(times: Times) -> Times:
-        levels = np.unique(times(job.space, job.space.pool))
-        return lambda space, settings: np.interp(times(space, settings), levels, levels[::-1])
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        home, true = (job.times[case.name](space, each) for each in (space.home[None], settings))
+        return np.asarray(home * np.exp(-0.4 * np.arctan(np.log(true / home) / 0.4)))
 
-    return Job(replace(job.problem, seed=seed + EARLIER), {name: opposite(each) for name, each in job.times.items()})
+    return _job(replace(job.problem, seed=seed + EARLIER), seconds)
 
 
 def sixth_flag(seed: int) -> Job:
-    """Like `ruled`, with a limit on bytes in flight, another transport or host reduction, which moves the optimum."""
-    problem, law, fabric = _drawn(seed, 903)
-    rng = np.random.default_rng([seed, 904])
-    name = (OUTSTANDING, TRANSPORT, HOST_REDUCTION)[seed // 3 % 3]
-    default: FlagValue = 32 * MiB if name == OUTSTANDING else name == HOST_REDUCTION
-    values = (8 * MiB, 32 * MiB, 128 * MiB, 512 * MiB) if name == OUTSTANDING else (False, True)
-    cost, gain = between(rng, 1.5, 5), between(rng, 0.95, 1.45)
+    """Like `ruled`, with the least piece that is sent uncopied, a congestion control, or one write for each read."""
+    problem, law, link = _drawn(seed, 1103)
+    rng, turn = np.random.default_rng([seed, 1104]), seed // 3 % 3
+    listed: tuple[tuple[str, tuple[FlagValue, ...]], ...] = (  # the baseline has the first value
+        ("rpc_zerocopy_min_bytes", (16 * MiB, 256 * KiB, 2 * MiB, 128 * MiB)),
+        ("megascale_grpc_congestion_control", ("cubic", "bbr", "dctcp")),
+        ("megascale_grpc_coalesce_writes", (False, True)),
+    )
+    name, values = listed[turn]
+    gain, price = between(rng, 1.08, 1.35), between(rng, 2, 6)
+    paced = link._replace(rate=link.rate / gain**0.5, depth=link.depth * price**2, send=link.send * price**0.5)
+    marked = link._replace(rate=link.rate * gain**0.5, depth=link.depth / price, send=link.send / price)
 
-    def variant(case: Case, value: float) -> Times:
-        if value == default or (name == HOST_REDUCTION and not case.reduces):
-            return _timed(case, law, fabric)
-        if name == OUTSTANDING:  # more in flight keeps more at work, and lengthens the queues
-            more = value / float(default)
-            factors = dict.fromkeys(("window", "streams", "threads"), more**0.5)
-            factors |= dict.fromkeys(("trip", "stall", "message"), cost ** (np.log2(more) / 4))
-        elif name == TRANSPORT:  # it favours large messages, and permutes may lose what the others gain
-            rate = 1 / gain**0.5 if case.op == "permute" else gain
-            factors = {"line": rate, "stream": rate * cost**0.5, "message": cost}
-        else:  # the chips add up, after an exchange that is cut by another rule
-            factors = {"line": gain, "stream": gain**2, "adding": 3, "message": cost, "issue": cost**0.5}
-        changed = {key: each * factors.get(key, 1) for key, each in fabric.items()}
-        cut = replace(case, op="all_to_all") if name == HOST_REDUCTION else case
-        return lambda space, settings: law(case, space.layouts(cut, settings), problem.slices, changed)
+    def under(value: FlagValue, case: Case, layouts: Floats) -> Floats:
+        pieces, reads, largest = layouts.T
+        if turn == 0:  # a copy costs by the byte, and pinning by the piece
+            copying, pinning = (gain - 1) * case.sent_bytes(problem.slices) / link.rate, price * link.send * pieces / 2
+            return law(case, problem.slices, layouts, link) + np.where(largest < int(value), copying, pinning)
+        if value is True:  # a read's pieces share the cost of a write, and wait for each other
+            writes = np.column_stack([np.sqrt(pieces * reads), reads, largest * (pieces / reads) ** 0.25])
+            return law(case, problem.slices, writes, link._replace(rate=link.rate * gain**0.5, wake=link.wake * price))
+        return law(case, problem.slices, layouts, {"bbr": paced, "dctcp": marked}.get(str(value), link))
 
-    def timed(case: Case) -> Times:
-        variants = {value: variant(case, value) for value in values}
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        column, layouts = space.columns[name], space.layouts(case, settings)
+        each = [under(value, case, layouts) for value in space.dimensions[column].values if value is not None]
+        return np.asarray(np.choose(settings[:, column], each))
 
-        def seconds(space: Space, settings: Settings) -> Floats:
-            chosen = _in_force(space, settings, name, default)
-            each = [times(space, settings) for times in variants.values()]
-            return np.select([chosen == value for value in variants], each)
-
-        return seconds
-
-    problem = replace(problem, space={**dict.fromkeys(FLAGS, Auto()), name: Choices(values)})
-    return Job(problem, {case.name: timed(case) for case in problem.cases})
-
-
-def _plain_seconds(case: Case, slices: int) -> float:
-    return 4e-4 + case.sent_bytes(slices) / 6.2e9
+    space: dict[str, Entry] = {**dict.fromkeys(FLAGS, Auto()), name: Choices(values)}
+    return _job(replace(problem, space=space, baseline=FlagSet({name: values[0]})), seconds)
 
 
 def rough(seed: int) -> Job:
-    """Cases share a few slanted hollows over the raw flags, whatever the rule says, and each has a grain of its own."""
-    rng = np.random.default_rng([seed, 905])
-    problem = _workload(rng, seed)
-    lows, highs = np.log2([(FLAGS[name].low, FLAGS[name].high) for name in LAYOUT_FLAGS]).T
-    count = len(LAYOUT_FLAGS)
-    highs = np.where(lows < np.log2(128 * KiB), highs - 3, highs)  # large thresholds can seldom be launched
-    centres, depths = rng.uniform(lows, highs, (3, count)), between(rng, 0.3, 0.8) * np.array([1, 0.45, 0.3])
-    slants = (np.eye(count) + rng.normal(0, 0.25, (3, count, count))) / rng.uniform(2, 6, (3, 1, count))
+    """Whatever the rule says, a case waits for the slowest of several stages, each a power of the raw flags.
+
+    Buffers also clash, or fit, where two flags stand in certain ratios, and single values have bumps.
+    """
+    problem, _, link = _drawn(seed, 1105)
+    rng, count = np.random.default_rng([seed, 1106]), len(LAYOUT_FLAGS)
+    lows = np.log2([FLAGS[name].low for name in LAYOUT_FLAGS])
+    balance, pairs = rng.uniform(0, 6.5, count), np.array(list(combinations(range(count), 2)))
 
     def timed(case: Case) -> Times:
-        own_centres, own_depths = centres + rng.normal(0, 0.8, centres.shape), depths * rng.uniform(0.5, 1.5, 3)
-        felt = rng.permutation(count) < rng.integers(2, count + 1)
-        one, other = rng.choice(np.flatnonzero(felt), 2, replace=False)
-        grain, weave = rng.standard_t(5, (count, 32)) * 0.018 * felt[:, None], rng.normal(0, 0.02, (32, 32))
+        felt = rng.permutation(count) >= rng.integers(0, 3)
+        powers = (0.08 * np.eye(count) + rng.normal(0, 0.025, (count, count)))[felt] * felt
+        powers = np.vstack([powers, -powers * rng.uniform(0.4, 1.6, (len(powers), 1))])
+        own = balance + rng.normal(0, 0.9, count)
+        clashing = rng.permutation(pairs[felt[pairs].all(axis=1)])[:2]
+        clashes = rng.normal(0, 0.055, (len(clashing), 32)) * (rng.random((len(clashing), 32)) < 0.4)
+        bumps = rng.laplace(0, 0.013, (count, 16)) * felt[:, None]
 
         def seconds(space: Space, settings: Settings) -> Floats:
-            at = np.log2([space.sizes(name, settings) for name in LAYOUT_FLAGS]).T
-            away = np.einsum("hij,shj->shi", slants, (at[:, None] - own_centres) * felt)
-            hollows = 1 / (1 + (away**2).sum(axis=2)) @ own_depths
-            cell = at.round().astype(int)
-            grained = grain[np.arange(count), cell].sum(axis=1) + weave[cell[:, one], cell[:, other]]
-            return np.asarray(_plain_seconds(case, problem.slices) * np.exp(own_depths[0] - hollows + grained))
+            at = (np.log2([space.sizes(name, settings) for name in LAYOUT_FLAGS]).T - lows).round().astype(int)
+            slowest = ((at - own) @ powers.T).max(axis=1)
+            clash = clashes[np.arange(len(clashing)), at[:, clashing[:, 0]] - at[:, clashing[:, 1]]].sum(axis=1)
+            bump = bumps[np.arange(count), at].sum(axis=1)
+            return np.asarray(_bare_seconds(case, problem.slices, link) * np.exp(slowest + clash + bump))
 
         return seconds
 
     return Job(problem, {case.name: timed(case) for case in problem.cases})
 
 
-def _switches(seed: int, one_step: bool) -> Job:
-    """Of 24 switches, about three help and four hurt when moved from their defaults, of which about a third are on.
+def switches_benchmark(seed: int) -> Job:
+    """Of 24 switches, three help and four hurt when moved, each on the calls below or above some size.
 
-    Gains overlap, since they hide the same exposed time. Half of the baselines spell out every default.
+    One helper gives all its gain only beside another, one that hurts also spoils a helper, and stalls partly coincide.
+    A fifth are on by default, and two baselines in three spell them all out.
     """
-    rng = np.random.default_rng([seed, 906, one_step])
-    problem = _workload(rng, seed)
-    cases = STEP if one_step else problem.cases
-    names = [f"xla_tpu_enable_option_{number}" for number in range(24)]
-    helping, hurting = (int(rng.choice([usual - 1, usual, usual, usual + 1])) for usual in (3, 4))
-    acting = [names[at] for at in rng.permutation(len(names))[: helping + hurting]]
-    chance_on = dict.fromkeys(acting[:helping], 0.2) | dict.fromkeys(acting[helping:], 0.45)  # most defaults are sound
-    defaults = {name: bool(rng.random() < chance_on.get(name, 0.3)) for name in names}
-    sizes = rng.lognormal(np.log(0.045), 0.55, len(acting)).clip(0.015, 0.18)
-    ops = list(dict.fromkeys(case.op for case in cases))
-    reach = rng.random((len(ops), len(acting))) < 0.6  # a switch acts on some kinds of collective
-    reach[rng.integers(len(ops), size=len(acting)), np.arange(len(acting))] = True
+    problem, _, link = _drawn(seed, 1107)
+    rng = np.random.default_rng([seed, 1108])
+    defaults = {f"xla_tpu_dcn_pass_{number}": bool(rng.random() < 0.2) for number in range(24)}
+    acting = [str(name) for name in rng.permutation(list(defaults))[:7]]
+    cases = sorted(problem.cases, key=lambda case: case.bytes)
+    shares = np.array([case.calls * _bare_seconds(case, problem.slices, link) for case in cases])
+    shares /= shares.sum()
+    effects = np.zeros((len(acting), len(cases)))
+    for effect in effects:  # each reaches at least a third of the step, and moves the whole by 2.5% to 10%
+        order = np.arange(len(cases))[:: rng.choice([-1, 1])]
+        reached = order[shares[order].cumsum() - shares[order] < rng.uniform(1 / 3, 1)]
+        effect[reached] = between(rng, 0.025, 0.1) / shares[reached].sum()
+    alone, spoiled, left = rng.uniform(0.55, 0.85), rng.integers(3), rng.uniform(0.5, 0.8)
 
-    def timed(case: Case) -> Times:
-        own = sizes if one_step else 1.5 * sizes * reach[ops.index(case.op)] * rng.lognormal(0, 0.3, len(sizes))
-        exposed = rng.uniform(0.35, 0.7)
-        plain = between(rng, 2, 20) if one_step else _plain_seconds(case, problem.slices)
+    def is_moved(name: str, space: Space, settings: Settings) -> Floats:
+        column = space.columns[name]
+        return np.asarray(settings[:, column] == space.dimensions[column].values.index(not defaults[name]), dtype=float)
 
-        def seconds(space: Space, settings: Settings) -> Floats:
-            moved = np.array([_in_force(space, settings, name, defaults[name]) != defaults[name] for name in acting])
-            hidden = exposed * -np.expm1(-(own[:helping] @ moved[:helping]) / exposed)
-            return np.asarray(plain * (1 - hidden + own[helping:] @ moved[helping:]))
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        moved = np.column_stack([is_moved(name, space, settings) for name in acting])
+        own = moved * effects[:, cases.index(case)]
+        own[:, 0] *= np.where(moved[:, 1], 1, alone)
+        own[:, spoiled] *= np.where(moved[:, 3], left, 1)
+        stalled = np.linalg.norm(own[:, 3:], 1.15, axis=1)
+        return np.asarray(_bare_seconds(case, problem.slices, link) * ((1 - own[:, :3]).prod(axis=1) + stalled))
 
-        return seconds
-
-    baseline = FlagSet(defaults if seed % 2 else {})
-    problem = replace(problem, cases=cases, baseline=baseline, space=dict.fromkeys(names, Choices((False, True))))
-    best = FlagSet({name: not defaults[name] for name in acting[:helping]})
-    return Job(problem, {case.name: timed(case) for case in cases}, best=best, steady=one_step)
+    space = dict.fromkeys(defaults, Choices((False, True)))
+    job = _job(replace(problem, space=space, baseline=FlagSet(defaults if seed % 3 else {})), seconds)
+    return replace(job, best=FlagSet({name: not defaults[name] for name in acting[:3]}))
 
 
 def switches_step(seed: int) -> Job:
-    """One steady step time among 24 switches."""
-    return _switches(seed, one_step=True)
+    """The whole step of `switches_benchmark`, as one steady time."""
+    job = switches_benchmark(seed)
 
+    def seconds(space: Space, settings: Settings) -> Floats:
+        return np.asarray(job.calls @ np.array([times(space, settings) for times in job.times.values()]))
 
-def switches_benchmark(seed: int) -> Job:
-    """Several cases among 24 switches."""
-    return _switches(seed, one_step=False)
+    return Job(replace(job.problem, cases=(STEP,)), {STEP.name: seconds}, best=job.best, steady=True)
 
 
 def indifferent(seed: int) -> Job:
-    """No flag matters: in turn a benchmark, one step time, and one step time among 24 switches."""
-    turn = seed % 3
-    problem = switches_step(seed).problem if turn == 2 else _workload(np.random.default_rng([seed, 907]), seed)
-    problem = replace(problem, cases=STEP) if turn else problem
+    """No flag matters: in turn a benchmark, one steady step time, and each of those among 24 switches."""
+    problem, _, link = _drawn(seed, 1109)
+    steady = seed % 2 == 1
+    if seed // 2 % 2:
+        problem = replace(switches_benchmark(seed // 4).problem, seed=seed)
 
-    def timed(case: Case) -> Times:
-        plain = _plain_seconds(case, problem.slices) if case.op else 6.0
-        return lambda space, settings: np.full(len(settings), plain)
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        return np.full(len(settings), 2.5 if steady else _bare_seconds(case, problem.slices, link))
 
-    return Job(problem, {case.name: timed(case) for case in problem.cases}, best=FlagSet(), steady=turn > 0)
+    return replace(_job(replace(problem, cases=(STEP,)) if steady else problem, seconds), best=FlagSet(), steady=steady)
