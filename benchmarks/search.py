@@ -170,7 +170,10 @@ def compare(name: str, row: Row, seeds: range) -> bool:
         line = f"  {method:9} lost {figure(lost)}   idle flags {figure(idle, '.2f')}"
         if row.switches:
             lost = np.minimum(lost / baseline, 1)  # a candidate that is slower than the baseline is not confirmed
-            line += f"   gain left {figure(lost, '.1%')}"
+            unset = np.array([not row.family(seed).problem.baseline for seed in seeds])
+            line += (
+                f"   gain left {figure(lost, '.1%')} (set {lost[~unset].mean():.1%}, unset {lost[unset].mean():.1%})"
+            )
         print(line, flush=True)
         results[method] = lost.mean(), idle.mean()
     most = row.target or results["TPE"][0]
@@ -231,6 +234,7 @@ def speed(seeds: range) -> bool:
     rows = {
         "50 cases and 200 launches": (search_jobs.with_cases(Problem(cases=cases, slices=4, on_tpu=True)), 200),
         "24 unset switches, several cases and 17 launches": (search_jobs.switches(0), 17),
+        "24 unset switches, one step time and 17 launches": (search_jobs.switches_one_number(0), 17),
     }
     met = []
     for name, (job, launches) in rows.items():

@@ -50,7 +50,8 @@ class Knowledge:
             return None
         logs = log_seconds(self.problem.cases, [self.history[number].seconds or {} for number in self.numbers])
         timings = timings_of(self.worked, logs, self.numbers, [each.hosts for each in self.history])
-        return Surrogate(self.space, timings, np.median(logs, axis=0), self.earlier, self.disagreements)
+        is_final = len(self.history) >= self.problem.launches
+        return Surrogate(self.space, timings, np.median(logs, axis=0), self.earlier, self.disagreements, is_final)
 
     @cached_property
     def earlier(self) -> list[Timings]:

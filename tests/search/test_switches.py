@@ -8,6 +8,7 @@ import pytest
 from benchmarks import search_jobs, search_more_jobs
 from benchmarks.search import searched
 from mxtune.flags.flagset import FlagSet
+from mxtune.search.knowledge import Knowledge
 from mxtune.search.model.reach import drawn_reach
 from mxtune.search.model.switches import IDLE, SwitchModel
 from mxtune.search.model.timings import timings_of
@@ -56,6 +57,12 @@ def test_many_switches_are_searched_beside_a_size_and_a_pack():
 def test_a_pack_of_one_flag_is_not_also_a_switch():
     space = Space(problem(JOB, space=EIGHT, packs=(Pack("one", FlagSet({"xla_tpu_member": True})),)))
     assert [space.dimensions[column].name for column in space.two_valued] == [*NAMES, "xla_tpu_member"]
+
+
+def test_the_candidate_rests_on_more_chains_than_a_choice():
+    history = [Observation(FlagSet({name: True}), {"job": 1 + place / 100}) for place, name in enumerate(NAMES)]
+    choice, final = (Knowledge(problem(JOB, space=EIGHT, launches=budget), history) for budget in (9, 8))
+    assert len(final.model.switches.chains.kinds) > len(choice.model.switches.chains.kinds)
 
 
 def test_a_value_that_crashes_is_left_out_of_the_design():

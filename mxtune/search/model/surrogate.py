@@ -10,7 +10,7 @@ from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covar
 from mxtune.search.model.posterior import Posterior
 from mxtune.search.model.prior import COLD, DRIFT, NOISE, RAW, Prior, flag_terms, make_prior
 from mxtune.search.model.sparse import SparseModel
-from mxtune.search.model.switches import DELAY, DELAY_SPREAD, DRIFT_SHARE, IDLE, SwitchModel
+from mxtune.search.model.switches import DELAY, DELAY_SPREAD, DRIFT_SHARE, IDLE, THOROUGH, SwitchModel
 from mxtune.search.model.timings import Timings
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Space, generator
 
@@ -28,7 +28,7 @@ class Surrogate:
 
     `unruled` names the cases whose profiles disagreed with the sharding rule. The timings may disagree too: `doubted`
     names the flags that act as the rule does not allow, and `rule_fails` says that the raw flags explain all cases
-    better than the rule does. `trusted` numbers the earlier runs in use.
+    better than the rule does. `trusted` numbers the earlier runs in use. `is_final` says that no launch follows.
     """
 
     def __init__(
@@ -38,9 +38,11 @@ class Surrogate:
         levels: Floats,
         earlier: Sequence[Timings] = (),
         unruled: Collection[str] = (),
+        is_final: bool = False,
     ) -> None:
         cases = space.problem.cases
         self._kernels, self._levels = Kernels(space), levels
+        self._effort = THOROUGH if is_final else 1
         most = max(round(MOST_LAUNCHES / len(cases) ** (1 / 3)), 20)
         prior = make_prior(space, unruled)
 
@@ -86,7 +88,7 @@ class Surrogate:
         covariances = launch_covariances(Terms(kernels, seen, seen, others.readings), timings.disturbances(), others)
         logs = timings.logs - seen.expected(others.variances[0]).T
         rng = generator(space.problem.seed, "switches", len(timings))
-        return SwitchModel(timings, space.switch_values(timings.settings), logs, covariances[0], rng)
+        return SwitchModel(timings, space.switch_values(timings.settings), logs, covariances[0], rng, self._effort)
 
     def _other_variances(self) -> Floats:
         """The likeliest, less those that the model of switches draws for itself."""

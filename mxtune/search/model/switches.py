@@ -33,9 +33,10 @@ SPREADS = np.array([0.7, 0.8, 1.3, 0.8])
 DRIFT_SHARE = 0.25  # the drift's variance over the noise's
 DELAY, DELAY_SPREAD = 0.18, 0.1  # of a launch that is slow for a reason of its own
 
-CHAINS = 32
+CHAINS = 64  # for one case. With several, each has two parts to work on, so there are half as many
 WORK = 1e6  # the most chains x launches^2 x (launches + cases), which keeps a choice under a second
-TURNS = 720  # switches that each chain visits
+TURNS = 900  # switches that each chain visits
+THOROUGH = 3  # the candidate, which no launch waits for, has so many times the chains and the turns
 FIRST_HEAT = 0.15  # the likelihood's power at the start. It rises to 1 by about two thirds of the way
 STRIDE = 0.35  # of a change in a log size
 
@@ -52,11 +53,11 @@ class SwitchModel:
     """`values` is (launch, switch): -1/2, 1/2, or 0 where unset.
 
     `logs` (launch, case) are the timings less what the other flags are expected to do, and `others`
-    (row, launch, launch) is the covariance of what those may do.
+    (row, launch, launch) is the covariance of what those may do. `effort` multiplies the chains and their turns.
     """
 
     def __init__(
-        self, timings: Timings, values: Floats, logs: Floats, others: Floats, rng: np.random.Generator
+        self, timings: Timings, values: Floats, logs: Floats, others: Floats, rng: np.random.Generator, effort: int = 1
     ) -> None:
         self._rng, self._cases = rng, logs.shape[1]
         self._columns = np.stack([np.where(values.T, values.T, default) for default in (-0.5, 0.5)], axis=1)
@@ -70,7 +71,7 @@ class SwitchModel:
         self._freedom = np.array([1, self._cases - 1])[:parts]
         own = others[:-1].mean(axis=0)
         self._others = np.stack([others[-1] + own / self._cases, own])[:parts] + timings.level_covariance()
-        self.chains = self._draw()
+        self.chains = self._draw(effort)
 
     def information(self, values: Floats) -> Floats:
         """How much a launch would tell, for each row of `values`."""
@@ -120,18 +121,18 @@ class SwitchModel:
         between = means @ means.swapaxes(2, 3) / self._freedom[:, None, None]
         return np.asarray((between + extend @ within @ extend.swapaxes(2, 3)).mean(axis=0))
 
-    def _draw(self) -> SwitchChains:
+    def _draw(self, effort: int) -> SwitchChains:
         """The chains start from the prior, and poor ones give way to copies of good ones as the heat rises."""
         rng = self._rng
         switches, _, launches = self._columns.shape
-        count = int(np.clip(WORK / launches**2 / (launches + self._cases), 2, CHAINS))
+        count = effort * int(np.clip(WORK / launches**2 / (launches + self._cases), 2, CHAINS // len(self._logs)))
         chains = SwitchChains(
             kinds=rng.choice(3, (count, switches), p=[0.7, 0.15, 0.15]),
             defaults=rng.integers(2, size=(count, switches)),
             log_sizes=np.log(SIZES) + SPREADS * rng.normal(size=(count, len(SIZES))),
             mishaps=rng.random((count, launches)) < self._mishap_chances,
         )
-        sweeps = int(np.clip(TURNS / switches, 12, 40))
+        sweeps = effort * int(np.clip(TURNS / switches, 12, 60))
         heats = np.minimum(np.geomspace(FIRST_HEAT, 1 / FIRST_HEAT**0.6, sweeps), 1)
         keep_at = np.linspace(0.7 * sweeps, sweeps - 1, 2).astype(int)
         kept, likelihoods = chains.take(np.arange(0)), self._likelihoods(chains)
