@@ -47,6 +47,23 @@ def rechecking(known: Knowledge) -> Settings | None:
     return _less_launched(known, known.worked[times.argmin()], home)
 
 
+def parting(known: Knowledge) -> Settings | None:
+    """One number cannot credit any of several flags that every launch but the baseline's has changed.
+
+    So the candidate runs, with half of those that it has put back.
+    """
+    home = known.space.home
+    others = known.worked[(known.worked != home).any(axis=1)]
+    ruled = np.array([name in RULED_FLAGS for name in known.space.columns])
+    together = np.flatnonzero(ruled & (others != home).all(axis=0))
+    if len(known.problem.cases) > 1 or len(together) < 2:
+        return None
+    setting = candidate_setting(known).copy()
+    undone = together[setting[together] != home[together]][1::2]
+    setting[undone] = home[undone]
+    return setting if (setting != home).any() and known.may_recommend(setting[None])[0] else None
+
+
 def settling(known: Knowledge) -> Settings | None:
     """The launch that best tells which members of a pack matter, or what an unset switch's default is.
 

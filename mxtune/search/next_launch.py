@@ -9,7 +9,7 @@ Later launches may instead settle one of the `doubts`.
 
 import numpy as np
 
-from mxtune.search.doubts import gauging, rechecking, repeating, settling
+from mxtune.search.doubts import gauging, parting, rechecking, repeating, settling
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import lead_settings
 from mxtune.search.model.kernels import bell
@@ -46,7 +46,7 @@ def next_setting(known: Knowledge) -> Settings | None:
 
     fresh = pool[_is_fresh(known, pool)]
     if not len(fresh) or len(known.history) >= LATE * known.problem.launches:
-        for doubt in (rechecking, settling):
+        for doubt in (rechecking, parting, settling):
             setting = doubt(known)
             if setting is not None:
                 return setting
