@@ -15,6 +15,7 @@ from mxtune.search.effects import effects
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.problem import Choices, Observation, Range
 from mxtune.search.space import Space
+from mxtune.search.study import Search
 from mxtune.units import KiB, MiB
 from tests.search.helpers import CHUNK, DMA, JOB, PERMUTE, REDUCE, SHARD, bowl, drive, launcher, problem
 
@@ -218,3 +219,10 @@ def test_it_beats_tpe_where_the_rule_is_no_help(family):
 
 def test_where_nothing_matters_there_is_seldom_a_candidate():
     assert sum(bool(METHODS["mxtune"](search_jobs.flat(seed), 10)) for seed in range(9)) <= 3
+
+
+def test_flags_that_were_only_changed_together_are_parted():
+    job = search_jobs.plateau(1)
+    both = [{CHUNK: MiB << at % 4, DMA: MiB << at % 3} for at in range(9)]
+    history = [Observation(FlagSet(each), {"job": 0.8 if each else 1.0}) for each in [{}, *both, {}]]
+    assert len(Search(replace(job.problem, launches=12), None, history).propose().keys() & {CHUNK, DMA}) == 1

@@ -98,16 +98,17 @@ class SparseModel:
         tries = np.minimum(self._chances / 0.25, 1) * (self._chances < 1)
         self._tries = tries / tries.sum()
 
-    def draw(self) -> Hypotheses:
-        """The chains run side by side, and fewer of them where each step costs more."""
+    def draw(self, effort: int = 1) -> Hypotheses:
+        """The chains run side by side, and fewer of them where each step costs more. `effort` multiplies them."""
         launches, cases = self._timings.logs.shape
         count = 24 if cases == 1 else max(2, min(8, 20 // cases))
         affordable = WORK / (count * cases * launches**3)
         steps = round(min(STEPS + STEPS_PER_FLAG * self._flags, max(affordable, FEWEST_STEPS)))
+        count *= effort
         chains = self._start(count)
         likelihoods = self._likelihoods(chains)
         heats = np.minimum(np.geomspace(FIRST_HEAT, 1 / FIRST_HEAT, steps), 1)
-        keep_at = np.linspace(BURN_IN * steps, steps - 1, KEPT // count).astype(int)
+        keep_at = np.linspace(BURN_IN * steps, steps - 1, effort * KEPT // count).astype(int)
         kept = chains.take(np.arange(0))
         heat = heats[0]
         for step in range(steps):

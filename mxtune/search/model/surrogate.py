@@ -10,7 +10,7 @@ from mxtune.search.model.kernels import Hypotheses, Kernels, Terms, launch_covar
 from mxtune.search.model.posterior import Posterior
 from mxtune.search.model.prior import COLD, DRIFT, NOISE, RAW, Prior, flag_terms, make_prior
 from mxtune.search.model.sparse import SparseModel
-from mxtune.search.model.switches import DELAY, DELAY_SPREAD, DRIFT_SHARE, IDLE, THOROUGH, SwitchModel
+from mxtune.search.model.switches import DELAY, DELAY_SPREAD, DRIFT_SHARE, IDLE, SwitchModel
 from mxtune.search.model.timings import Timings
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Space, generator
 
@@ -20,6 +20,7 @@ LIKENESS_ODDS = 1.0  # the log odds that an earlier run is like this one, since 
 DOUBTED = 0.025  # a raw effect this large, where the rule allows none, discredits the rule for that flag
 RULE_ODDS = 2.0  # the log odds that the sharding rule holds: it does in every profile of libtpu on a CPU
 RULE_TRIAL = 5  # launches before the rule is judged
+FINAL_EFFORT = 3  # the candidate has so many times a choice's chains: a few that stick could cost it its gain
 PLENTY = 1000  # so many timings outweigh any prior, and a second is not worth fitting
 
 
@@ -42,7 +43,7 @@ class Surrogate:
     ) -> None:
         cases = space.problem.cases
         self._kernels, self._levels = Kernels(space), levels
-        self._effort = THOROUGH if is_final else 1
+        self._effort = FINAL_EFFORT if is_final else 1
         most = max(round(MOST_LAUNCHES / len(cases) ** (1 / 3)), 20)
         prior = make_prior(space, unruled)
 
@@ -77,7 +78,7 @@ class Surrogate:
         if self._kernels.space.has_many_switches:
             hypotheses = self._switch_hypotheses()
         else:
-            hypotheses = SparseModel(self._kernels, self._timings, self._fit).draw()
+            hypotheses = SparseModel(self._kernels, self._timings, self._fit).draw(self._effort)
         return Posterior(self._kernels, self._timings, self._levels, hypotheses)
 
     @cached_property

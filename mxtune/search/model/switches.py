@@ -36,7 +36,6 @@ DELAY, DELAY_SPREAD = 0.18, 0.1  # of a launch that is slow for a reason of its 
 CHAINS = 64  # for one case. With several, each has two parts to work on, so there are half as many
 WORK = 1e6  # the most chains x launches^2 x (launches + cases), which keeps a choice under a second
 TURNS = 900  # switches that each chain visits
-THOROUGH = 3  # the candidate, which no launch waits for, has so many times the chains and the turns
 FIRST_HEAT = 0.15  # the likelihood's power at the start. It rises to 1 by about two thirds of the way
 STRIDE = 0.35  # of a change in a log size
 
