@@ -217,6 +217,11 @@ def test_it_beats_tpe_where_the_rule_is_no_help(family):
     assert mean_loss(family, "mxtune", 16, range(5)) < mean_loss(family, "TPE", 16, range(5))
 
 
+def test_timings_that_nothing_moves_seldom_discredit_the_rule():
+    searches = [searched(search_jobs.flat(seed), 8)[0] for seed in (1, 2, 4, 5, 7, 8)]
+    assert sum(note.rule == "rule-mismatch" for search in searches for note in search.notes()) <= 1
+
+
 def test_where_nothing_matters_there_is_seldom_a_candidate():
     assert sum(bool(METHODS["mxtune"](search_jobs.flat(seed), 10)) for seed in range(9)) <= 3
 

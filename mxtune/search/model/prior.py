@@ -47,12 +47,11 @@ RULE_SIZES = {
     "pieces and DMA size": 0.012,
     "pieces and listed flags": 0.15,
 }
-DISBELIEF = 0.2  # what is left of those sizes, and of the costs, where the rule is not believed
 RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a rough one, and one that others modify
     "inert": (0.01, 0.004, 0.003),  # by the rule, the flag cannot touch the case
     "ruled": (0.008, 0.005, 0.005),  # the rule says all that it does
     "dma": (0.03, 0.006, 0.006),  # the rule counts reads, but their size may matter too
-    "unruled": (0.08, 0.025, 0.03),  # the rule does not describe the case
+    "unruled": (0.15, 0.03, 0.03),  # the rule does not describe the case
     "listed": (0.06, 0.02, 0.015),  # the rule does not know the flag
     "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
     "shared": (0.008, 0.003, 0.003),  # an effect on all cases alike
@@ -117,9 +116,7 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
         rule[:] = 0
     if set(space.columns) <= set(RULED_FLAGS):
         rule[:, LISTED_TERM] = 0
-    belief = np.array([DISBELIEF if case.name in unruled else 1 for case in cases])
-    rule[:-1] *= belief[:, None]
-    costs = np.outer([0] * len(cases) + [rule.any() * belief.max()], list(PRICES.values()))
+    costs = np.outer([False] * len(cases) + [rule.any()], list(PRICES.values()))
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
     variances = np.hstack([rule, costs, raw, nuisance]) ** 2
