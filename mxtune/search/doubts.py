@@ -56,7 +56,8 @@ def parting(known: Knowledge) -> Settings | None:
     others = known.worked[(known.worked != home).any(axis=1)]
     ruled = np.array([name in RULED_FLAGS for name in known.space.columns])
     together = np.flatnonzero(ruled & (others != home).all(axis=0))
-    if len(known.problem.cases) > 1 or len(together) < 2:
+    first, *more = known.problem.cases
+    if more or first.op or len(together) < 2:  # of a collective, the sharding rule says which flags act
         return None
     setting = candidate_setting(known).copy()
     undone = together[setting[together] != home[together]][1::2]
