@@ -10,7 +10,7 @@ from mxtune.search.candidate import HELPS, LEAST_GAIN, candidate_setting, fastes
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.model.posterior import Posterior
 from mxtune.search.ranking import OPTIMISM
-from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Floats, Settings, distinct_rows, generator
+from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, distinct_rows, generator
 from mxtune.workload import step_seconds
 
 HALF_WAY = 0.5  # the share of the budget after which a job of one number has its noise gauged
@@ -54,8 +54,7 @@ def parting(known: Knowledge) -> Settings | None:
     """
     home = known.space.home
     others = known.worked[(known.worked != home).any(axis=1)]
-    ruled = np.array([name in RULED_FLAGS for name in known.space.columns])
-    together = np.flatnonzero(ruled & (others != home).all(axis=0))
+    together = np.flatnonzero(known.space.ruled & (others != home).all(axis=0))
     first, *more = known.problem.cases
     if more or first.op or len(together) < 2:  # of a collective, the sharding rule says which flags act
         return None
@@ -72,7 +71,6 @@ def settling(known: Knowledge) -> Settings | None:
     That about halves the suspects each time. The last goes to the pared pack itself, which must have run to be kept.
     """
     space = known.space
-    listed = np.array([name not in RULED_FLAGS for name in space.columns])
     has_unset_switch = any(each.home not in each.explored for each in space.dimensions)
     seeks_defaults = has_unset_switch and not space.has_many_switches  # many need every launch for the screening
     if known.model is None or not (space.packs or seeks_defaults):
@@ -80,7 +78,7 @@ def settling(known: Knowledge) -> Settings | None:
     model = known.model.averaged
     best = fastest_setting(known, model)
     moves = distinct_rows(np.vstack([best, space.undone(best), space.neighbours(best)]))[1:]
-    moves = moves[((moves != best) <= listed).all(axis=1)]
+    moves = moves[((moves != best) <= ~space.ruled).all(axis=1)]
     _, slower = model.losses(moves, best, HELPS)
     _, not_faster = model.losses(moves, best, -HELPS)
     is_undoing = (moves != space.home).sum(axis=1) < (best != space.home).sum()

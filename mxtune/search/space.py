@@ -112,6 +112,7 @@ class Space:
             _dimension(problem, name, entry) for name, entry in named.items() if (name, entry) != (PREMAP.name, Auto())
         )
         self.columns = {dimension.name: column for column, dimension in enumerate(self.dimensions)}
+        self.ruled = np.array([name in RULED_FLAGS for name in self.columns], dtype=bool)  # of each column
         self.shape = tuple(len(dimension.values) for dimension in self.dimensions)
         self.home = np.array([dimension.home for dimension in self.dimensions], dtype=np.int64)
         self._layouts: dict[tuple[object, ...], Floats] = {}
@@ -210,7 +211,7 @@ class Space:
     def switches(self) -> list[int]:
         """The columns of the flags that have two values and are in no pack, but for those of the sharding rule."""
         alone = [columns[0] for columns, values in self.factors if columns[0] not in self.members and len(values) == 2]
-        return [column for column in alone if self.dimensions[column].name not in RULED_FLAGS]
+        return [column for column in alone if not self.ruled[column]]
 
     @cached_property
     def two_valued(self) -> list[int]:

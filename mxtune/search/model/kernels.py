@@ -19,7 +19,7 @@ from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
 from mxtune.search.model.costs import log_loads
 from mxtune.search.model.prior import COSTS, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
-from mxtune.search.space import RULED_FLAGS, Dimension, Floats, Indices, Mask, Settings, Space
+from mxtune.search.space import Dimension, Floats, Indices, Mask, Settings, Space
 
 SMOOTH, ROUGH = 4.5, 0.8  # how many doublings of a flag it takes for its effect to change
 LONG, SHORT = 4.0, 1.3  # the same, for counts of pieces, reads and splits
@@ -92,7 +92,7 @@ class Kernels:
             self.readings.append([len(self.tables) + place for place in range(len(tables))])
             self.tables += tables
         self.open_readings = np.array([places[0] for places in self.readings])
-        self.listed = np.array([name not in RULED_FLAGS for name in space.columns])
+        self.listed = ~space.ruled
         self.ruled_cases = np.flatnonzero([case.op is not None for case in space.problem.cases])
         winner = public_winner(space.problem)
         self._bowls = [_bowl(each) - PUBLIC_LEAD * each.matches(winner) for each in space.dimensions]
