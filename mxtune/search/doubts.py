@@ -9,12 +9,12 @@ from mxtune.flags.table import PREMAP
 from mxtune.search.candidate import HELPS, LEAST_GAIN, candidate_setting, fastest_setting, pruned
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.model.posterior import Posterior
-from mxtune.search.ranking import OPTIMISM
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, distinct_rows, generator
 from mxtune.workload import step_seconds
 
 HALF_WAY = 0.5  # the share of the budget after which a job of one number has its noise gauged
 REPEAT_WORTH = 0.01  # a setting is launched again only while a rival may beat the best by this much
+OPTIMISM = 1.3  # a rival may be so many deviations under its mean
 SURE = 0.95  # a change that helps, or does not, with this chance needs no more launches
 TRIALS = 50  # random ways to part the doubtful moves
 
@@ -29,39 +29,43 @@ def gauging(known: Knowledge) -> Settings | None:
 
 
 def rechecking(known: Knowledge) -> Settings | None:
-    """Where every launch but the baseline's is faster, only more launches can tell a cold start from a gain.
+    """Where every launch but the baseline's is faster, a cold start may pass for a gain.
 
-    The baseline runs a second time. If it is slow again and yet no candidate follows, it and its best rival take turns.
+    Unless the model is sure that it does not, the baseline runs a second time. If it is slow again and yet no candidate
+    follows, it and its best rival take turns.
     """
     home = known.space.home
     at_home = (known.worked == home).all(axis=1)
-    if at_home.all() or not at_home.any() or known.risk(home[None])[0] > 0.5:
+    if known.model is None or at_home.all() or not at_home.any() or known.risk(home[None])[0] > 0.5:
         return None
     times = _times(known)
     if times[at_home].min() <= times[~at_home].max():
+        return None
+    rival = known.worked[times.argmin()]
+    if known.model.averaged.losses(home[None], rival, LEAST_GAIN)[1][0] > SURE:
         return None
     if at_home.sum() == 1:
         return home
     if (candidate_setting(known) != home).any():
         return None
-    return _less_launched(known, known.worked[times.argmin()], home)
+    return _less_launched(known, rival, home)
 
 
 def parting(known: Knowledge) -> Settings | None:
-    """One number cannot credit any of several flags that every launch but the baseline's has changed.
+    """One number cannot tell whether the other changes need a flag that every launch but the baseline's has changed.
 
-    So the candidate runs, with half of those that it has put back.
+    So the candidate runs, with half of those flags put back.
     """
     home = known.space.home
     others = known.worked[(known.worked != home).any(axis=1)]
     together = np.flatnonzero(known.space.ruled & (others != home).all(axis=0))
     first, *more = known.problem.cases
-    if more or first.op or len(together) < 2:  # of a collective, the sharding rule says which flags act
+    if more or first.op or not len(together):  # of a collective, the sharding rule says which flags act
         return None
     setting = candidate_setting(known).copy()
-    undone = together[setting[together] != home[together]][1::2]
+    undone = together[setting[together] != home[together]][::2]
     setting[undone] = home[undone]
-    return setting if (setting != home).any() and known.may_recommend(setting[None])[0] else None
+    return setting if len(undone) and (setting != home).any() and known.may_recommend(setting[None])[0] else None
 
 
 def settling(known: Knowledge) -> Settings | None:

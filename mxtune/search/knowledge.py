@@ -82,7 +82,7 @@ class Knowledge:
 
     def signatures(self, settings: Settings) -> NDArray[np.uint64]:
         """Equal for settings that differ in name only, as far as the sharding rule is still believed."""
-        if self.disagreements or (self.model and self.model.rule_fails):
+        if self.disagreements or (self.model and self.model.rule_trails):
             return self.space.signatures(settings, LAYOUT_FLAGS)
         return self.space.signatures(settings, self.model.doubted if self.model else ())
 

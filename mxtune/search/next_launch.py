@@ -8,13 +8,14 @@ Later launches may instead settle one of the `doubts`.
 """
 
 import numpy as np
+from scipy.special import ndtr
 
 from mxtune.search.doubts import gauging, parting, rechecking, repeating, settling
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import lead_settings
 from mxtune.search.model.kernels import bell
 from mxtune.search.model.posterior import Posterior
-from mxtune.search.ranking import FAILURE_PRICE, OPTIMISM, ranked
+from mxtune.search.ranking import FAILURE_PRICE, ranked
 from mxtune.search.screening import screened
 from mxtune.search.space import CUTTING_FLAGS, Floats, Mask, Settings, distinct_rows, generator
 
@@ -66,6 +67,11 @@ def _is_fresh(known: Knowledge, settings: Settings) -> Mask:
     return _may_launch(known, settings) & ~np.isin(known.signatures(settings), known.signatures(known.worked))
 
 
+def _unlike(known: Knowledge, settings: Settings) -> Settings:
+    """The first of each that differ in name only."""
+    return settings[np.sort(np.unique(known.signatures(settings), return_index=True)[1])]
+
+
 def _most_instructive(known: Knowledge, model: Posterior, fresh: Settings) -> Settings:
     """Of the promising settings, the one with the highest knowledge gradient. Many switches are left to `screened`."""
     best = model.settings[model.total_log(model.settings).argmin()]
@@ -82,13 +88,15 @@ def _most_instructive(known: Knowledge, model: Posterior, fresh: Settings) -> Se
     if not len(fresh):
         return np.asarray(best)
 
-    def bound(settings: Settings) -> Floats:
+    def promise(settings: Settings) -> Floats:
+        """The expected improvement on the best, negated."""
         mean, deviation = model.against(settings, best)
-        lowest = mean - OPTIMISM * deviation
-        return np.asarray(lowest + np.abs(lowest) * known.risk(settings))
+        behind = mean / np.maximum(deviation, 1e-9)
+        improvement = deviation * bell(behind) / (2 * np.pi) ** 0.5 - mean * ndtr(-behind)
+        return np.asarray(-improvement * (1 - known.risk(settings)))
 
     rng = generator(known.problem.seed, "draws", len(known.history))
-    shortlist = ranked(bound, rng.permutation(fresh), is_open, best, model)
+    shortlist = _unlike(known, ranked(promise, _unlike(known, rng.permutation(fresh)), is_open, best, model))
     shortlist = shortlist[: max(min(SHORTLIST, WEIGHED // len(known.problem.cases)), 10)]
 
     near = known.space.neighbours(best)

@@ -8,7 +8,6 @@ from mxtune.search.model.posterior import Posterior
 from mxtune.search.space import Floats, Mask, Settings, distinct_rows
 
 FAILURE_PRICE = 0.3  # a sure failure counts as this much lost time
-OPTIMISM = 1.3  # a setting is promising if its time may be low, this many deviations under its mean
 WORK = 30_000  # settings x launches x cases to judge at once
 CLIMBS = 8  # the most steps from one neighbour to the next
 

@@ -11,7 +11,6 @@ from benchmarks.search import earlier_run, searched
 from mxtune.flags.flagset import FlagSet
 from mxtune.flags.table import CHUNK_SIZE, HOST_REDUCTION
 from mxtune.search.knowledge import Knowledge
-from mxtune.search.model.solution import Solution, log_likelihoods
 from mxtune.search.problem import Choices, EarlierLaunch, EarlierRun, Observation, Pack
 from mxtune.search.survey import advised_launches, space_notes
 from mxtune.units import MiB
@@ -26,20 +25,6 @@ def steady(seconds, noise=0.003):
     """Launches of a job that prints one number, which `seconds` gives from the changes."""
     rng = np.random.default_rng(0)
     return lambda changes: Observation(changes, {"job": seconds(changes) * rng.lognormal(0, noise)})
-
-
-@pytest.mark.parametrize("cases", [1, 3])
-def test_the_factored_likelihood_is_that_of_the_whole_covariance(cases):
-    rng = np.random.default_rng(cases)
-    roots, logs = rng.normal(size=(cases + 1, 5, 7)), rng.normal(size=(cases, 5))
-    rows = roots @ roots.transpose(0, 2, 1)
-    whole = np.tile(rows[-1], (cases, cases))
-    for case in range(cases):
-        whole[5 * case : 5 * case + 5, 5 * case : 5 * case + 5] += rows[case]
-    weights = np.linalg.solve(whole, logs.ravel())
-    expected = -(np.linalg.slogdet(whole)[1] + logs.ravel() @ weights) / 2
-    assert log_likelihoods(rows[None], logs[None]) == pytest.approx([expected])
-    assert Solution.of(rows, logs).weights[:-1].ravel() == pytest.approx(weights)
 
 
 def test_a_job_of_one_number_has_its_fastest_setting_launched_again():

@@ -5,7 +5,8 @@ covariance of the timings and w = K^-1 y, the likelihood's slope in the log vari
 
     (found - expected) / 2,     where  found = v w.k.w  and  expected = v trace(K^-1 k)
 
-A cost moves the mean instead. With m its part of the mean, the slope in the log of its price squared is  m.w / 2.
+A cost moves the mean instead. With m its part of the mean, the slope in the log of its price squared is  m.w / 2. For a
+curve, found is the sum of its squared heights, and expected is how much the timings have narrowed their variances.
 """
 
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mxtune.search.model.kernels import Kernels, Terms
-from mxtune.search.model.prior import COSTS, NOISE, OWN_SPREAD, RULE, Prior
+from mxtune.search.model.prior import COSTS, CURVES, NETWORK, NOISE, OWN_SPREAD, RAW, RULE, Prior
 from mxtune.search.model.solution import Solution, add_noise, next_tails, rarity
 from mxtune.search.model.timings import Timings
 from mxtune.search.space import Floats
 
+FIRST_SIZE = 0.04  # the least at which a flag's smooth term starts: from less, a large effect may pass for noise
 ROUNDS = 20  # the most steps
 SETTLED = 0.06  # the fit ends early once no log variance moves further than this
 OUTLIER_ROUNDS = 3  # slow launches are found first, lest they pass for an effect on all cases
@@ -32,8 +34,20 @@ class Fit:
 
     prior: Prior
     variances: Floats  # (row, term)
+    doubts: Floats  # the posterior variance of each log variance: (row, term)
+    curves: Floats  # their part of the log times: (case, launch)
     tails: Floats  # each timing's variance over the usual: (row, launch)
     score: float
+
+    def mean_variances(self) -> Floats:
+        """With the flags' terms at their means, which exceed their likeliest values while those are in doubt.
+
+        A term that no launch has tested yet has a small likeliest value, and by that no launch would ever test it.
+        """
+        variances = self.variances.copy()
+        for terms in (RULE, CURVES, RAW):
+            variances[:, terms] *= np.exp(self.doubts[:, terms] / 2)
+        return variances
 
 
 class Fitter:
@@ -45,35 +59,41 @@ class Fitter:
         self._levels = timings.level_covariance()
         self._rule, raw = Terms(kernels, self._seen, self._seen, kernels.open_readings).one_by_one()
         noise = np.zeros_like(raw[:1])  # it differs by row, through the tails
-        costs = np.zeros((COSTS.stop - COSTS.start, raw.shape[1]))  # they have no covariance
-        self._common = np.vstack([costs, raw, noise, timings.disturbances().reshape(-1, raw.shape[1])])
+        network = np.zeros((NETWORK.stop - NETWORK.start, raw.shape[1]))  # its terms are no part of a row's covariance
+        self._common = np.vstack([network, raw, noise, timings.disturbances().reshape(-1, raw.shape[1])])
 
     def fit(self, prior: Prior) -> Fit:
         rows, launches = len(prior.variances), self._logs.shape[1]
-        variances = prior.variances
-        moves = np.zeros_like(variances)  # of each log variance, from the prior's
+        moves = np.zeros_like(prior.variances)  # of each log variance, from the prior's
+        smooth = prior.variances[:, RAW][:, ::3]
+        moves[:, RAW][:, ::3] = np.log(np.maximum(FIRST_SIZE**2 / np.where(smooth > 0, smooth, np.inf), 1))
+        variances = prior.variances * np.exp(moves)
         tails = np.ones((rows, launches))
         for number in range(ROUNDS):
             noise = variances[:, NOISE, None]
             flat = (variances[:, None, RULE] @ self._rule)[:, 0] + variances[:, RULE.stop :] @ self._common
             covariances = add_noise(flat.reshape(rows, launches, launches), noise * tails, self._levels)
             logs = self._logs - self._seen.expected(variances)
-            solution = Solution.of(covariances, logs)
+            shapes = self._seen.shapes(variances)
+            solution = Solution.of(covariances, logs, shapes)
 
             precisions = solution.precisions()
             found, expected = variances * np.maximum(self._sums(solution.weights, precisions, tails), 0)
+            shares = np.array([solution.heights**2, 1 - np.diag(solution.curve_doubts)])
+            found[-1, CURVES], expected[-1, CURVES] = shares.reshape(2, *self._seen.curves.shape[2:]).sum(axis=2)
             if number < OUTLIER_ROUNDS:
                 found[-1] = expected[-1] = 0
             slope, curvature = (found - expected) / 2, (found + expected) / 4
             slope[-1, COSTS], curvature[-1, COSTS] = self._price_slopes(solution, np.sqrt(variances[-1, COSTS]))
             before = moves
-            moves = _step(moves, slope, curvature, prior.groups)
+            moves, doubts = _step(moves, slope, curvature, prior.groups)
             tails = next_tails(solution.weights, np.einsum("rii->ri", precisions), noise, tails)
             variances = np.minimum(prior.variances * np.exp(moves), LARGEST_VARIANCE)
             if number > OUTLIER_ROUNDS and np.abs(moves - before).max() < SETTLED:
                 break
         likelihood = float(solution.log_likelihood(covariances, logs))
-        return Fit(prior, variances, tails, likelihood - rarity(tails) - prior.surprise(moves))
+        score = likelihood - rarity(tails) - prior.surprise(moves)
+        return Fit(prior, variances, doubts, shapes @ solution.heights, tails, score)
 
     def _price_slopes(self, solution: Solution, prices: Floats) -> tuple[Floats, Floats]:
         """The slope and curvature for each cost. Costs rise together, so each takes on the others' curvature too."""
@@ -92,13 +112,15 @@ class Fitter:
         return sums.transpose(2, 0, 1)
 
 
-def _step(moves: Floats, slope: Floats, curvature: Floats, groups: Floats) -> Floats:
-    """A Newton step on the log variances, whose prior is normal with the correlations of `groups`."""
+def _step(moves: Floats, slope: Floats, curvature: Floats, groups: Floats) -> tuple[Floats, Floats]:
+    """A Newton step on the log variances, whose prior has the correlations of `groups`; and their `doubts`."""
     now = moves.ravel()
     curvature = curvature.ravel() + 1e-12
     pull = curvature * now + slope.ravel()
     damping = 1 / (1 + curvature * OWN_SPREAD**2)
     normal = groups.T @ (groups * (curvature * damping)[:, None]) + np.eye(groups.shape[1])
-    together = groups @ np.linalg.solve(normal, groups.T @ (pull * damping))
-    target = damping * (together + OWN_SPREAD**2 * pull)
-    return np.asarray(now + np.clip(target - now, -LARGEST_STEP, LARGEST_STEP)).reshape(moves.shape)
+    solved = groups @ np.linalg.inv(normal)
+    target = damping * (solved @ (groups.T @ (pull * damping)) + OWN_SPREAD**2 * pull)
+    doubts = damping * (damping * (solved * groups).sum(axis=1) + OWN_SPREAD**2)
+    step = np.clip(target - now, -LARGEST_STEP, LARGEST_STEP)
+    return (now + step).reshape(moves.shape), doubts.reshape(moves.shape)

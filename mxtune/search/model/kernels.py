@@ -4,9 +4,12 @@ With d the distance between two settings, in doublings:
 
     smooth:  k = matern(d / length)     rough:  k = exp(-(d / length)^2 / 2)     unordered:  k = 1 if equal, else 0
 
-A flag has three terms: a smooth one, a rough one, and its smooth k times the mean of the other acting flags' k, which
-is how flags interact. A case has the terms of `RULE_SIZES`, over its pieces and DMA reads. On a CPU the runtime only
-merges reads, but its guide says that it splits them too, so *splits* counts the reads that there would be then.
+A flag has three terms: a smooth one, a rough one, and one by which flags interact. For a size that the sharding rule
+knows, the last is the product of the smooth k of all such that act. For any other flag it is its own smooth k times the
+mean of the other acting flags'.
+
+A case has the terms of `RULE_SIZES`, over its pieces and DMA reads. On a CPU the runtime only merges reads, but its
+guide says that it splits them too, so *splits* counts the reads that there would be then.
 
 The lengths and shapes were chosen on the benchmark's design jobs.
 """
@@ -18,7 +21,8 @@ import numpy as np
 from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
 from mxtune.search.model.costs import log_loads
-from mxtune.search.model.prior import COSTS, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
+from mxtune.search.model.curves import Curves, matern
+from mxtune.search.model.prior import COSTS, CURVES, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
 from mxtune.search.space import Dimension, Floats, Indices, Mask, Settings, Space
 
 SMOOTH, ROUGH = 4.5, 0.8  # how many doublings of a flag it takes for its effect to change
@@ -40,6 +44,12 @@ class Features:
     ends: Floats  # how near the splits are to their most, and to their fewest: (case, setting, 2)
     bowls: Floats  # each term's prior mean, per unit of its size: (row, term, setting)
     loads: Floats  # see `costs`: (case, cost, setting)
+    curves: Floats  # their shapes: (case, setting, curve, knot)
+
+    def shapes(self, variances: Floats) -> Floats:
+        """Each at its curve's size: (case, setting, shape)."""
+        scaled = np.sqrt(variances[..., -1, None, None, CURVES, None]) * self.curves
+        return np.asarray(scaled.reshape(*scaled.shape[:-2], -1))
 
     def expected(self, variances: Floats) -> Floats:
         """Each case's log time before any launch, but for its level: (case, setting)."""
@@ -98,6 +108,7 @@ class Kernels:
         self._bowls = [_bowl(each) - PUBLIC_LEAD * each.matches(winner) for each in space.dimensions]
         counts = self._counts(space.pool[:100])
         self._fewest, self._most = counts.min(axis=2, keepdims=True), counts.max(axis=2, keepdims=True)
+        self._curves = Curves(space, counts[:2])
 
     def features(self, settings: Settings, runs: Indices | None = None) -> Features:
         counts = self._counts(settings)
@@ -109,7 +120,8 @@ class Kernels:
         from_ends = np.stack([self._most[2] - counts[2], counts[2] - self._fewest[2]], axis=-1)
         ends = np.exp(-END_DECAY * np.maximum(from_ends, 0))
         runs = np.zeros(len(settings), dtype=np.intp) if runs is None else runs
-        return Features(settings, runs, counts, ends, bowls, log_loads(self.space.problem, *2**counts))
+        loads = log_loads(self.space.problem, *2**counts)
+        return Features(settings, runs, counts, ends, bowls, loads, self._curves.shapes(counts[:2]))
 
     def _counts(self, settings: Settings) -> Floats:
         cases = self.space.problem.cases
@@ -134,6 +146,8 @@ class Terms:
         self._smooth = np.array([_between(each.smooth, each.column, left, right).ravel() for each in tables])
         self._rough = np.array([_between(each.rough, each.column, left, right).ravel() for each in tables])
         self._smooth_squared = self._smooth**2
+        self._joined = np.flatnonzero(~kernels.listed[self._columns])
+        self._log_joined = np.log(np.maximum(self._smooth[self._joined], 1e-30))
         self._rule = self._rule_terms(left, right)
         steps = (left.runs[:, None] != right.runs) * ((left.runs[:, None] > 0) * 1 + (right.runs > 0))
         self._kinship = (KINSHIP**steps).ravel()
@@ -147,11 +161,13 @@ class Terms:
         smooth, rough, paired = raw.transpose(3, 0, 1, 2).reshape(3, count * rows, -1)
         total = (smooth @ self._smooth + rough @ self._rough).reshape(count, rows, -1)
 
-        # Each flag's k times the others' is its k times everyone's, less its k squared.
-        everyone = used @ self._smooth
-        interactions = (paired @ self._smooth).reshape(total.shape) * everyone[:, None]
-        interactions -= (paired @ self._smooth_squared).reshape(total.shape)
-        total += interactions / np.maximum(used.sum(axis=1) - 1, 1)[:, None, None]
+        joint = np.exp(used[:, self._joined] @ self._log_joined)
+        total += paired[:, self._joined].sum(axis=1).reshape(count, rows, 1) * joint[:, None]
+        if listed.any():  # a flag's k times the others' is its k times everyone's, less its k squared
+            paired, everyone = paired * listed, used @ self._smooth
+            interactions = (paired @ self._smooth).reshape(total.shape) * everyone[:, None]
+            interactions -= (paired @ self._smooth_squared).reshape(total.shape)
+            total += interactions / np.maximum(used.sum(axis=1) - 1, 1)[:, None, None]
 
         cases = self._kernels.ruled_cases
         if len(cases):
@@ -168,7 +184,8 @@ class Terms:
         """Where every flag acts and has one reading: the rule's terms (row, term, pair) and the flags' (term, pair)."""
         smooth, listed = self._smooth, self._kernels.listed
         others = (smooth.sum(axis=0) - smooth) / max(len(smooth) - 1, 1)
-        raw = np.stack([smooth, self._rough, smooth * others], axis=1).reshape(3 * len(smooth), -1)
+        paired = np.where(listed[:, None], smooth * others, smooth[~listed].prod(axis=0))
+        raw = np.stack([smooth, self._rough, paired], axis=1).reshape(3 * len(smooth), -1)
         rule = np.zeros((len(self._kernels.space.problem.cases) + 1, len(RULE_TERMS), smooth.shape[1]))
         rule[self._kernels.ruled_cases] = self._rule
         rule[:, LISTED_TERM] *= smooth[listed].sum(axis=0) / max(listed.sum(), 1)
@@ -184,11 +201,21 @@ class Terms:
             dma = _between(kernels.tables[kernels.open_readings[column]].smooth, column, left, right)
         for place, case in enumerate(cases):  # one at a time, so that the arrays stay in the processor's cache
             apart = np.abs(left.counts[:, case, :, None] - right.counts[:, case, None, :])
-            pieces, reads, splits = _matern(apart / LONG)
+            pieces, reads, splits = matern(apart / LONG)
             rough_pieces, rough_reads = bell(apart[:2] / SHORT)
             ends = left.ends[case] @ right.ends[case].T
             near = pieces * pieces
-            terms[place] = pieces, rough_pieces, reads, rough_reads, splits, ends, near * reads**2, near * dma, near
+            terms[place] = (
+                pieces,
+                rough_pieces,
+                reads,
+                rough_reads,
+                splits,
+                ends,
+                near * reads**2,
+                near * dma,
+                pieces * reads,
+            )
         return terms.reshape(len(cases), len(RULE_TERMS), self._shape[0] * self._shape[1])
 
 
@@ -205,12 +232,6 @@ def _between(table: Floats, column: int, left: Features, right: Features) -> Flo
 
 def bell(distance: Floats) -> Floats:
     return np.exp(-0.5 * distance * distance)
-
-
-def _matern(distance: Floats) -> Floats:
-    """Matern's 5/2. Unlike the bell it allows a knee, as where one stage of a pipeline takes over from another."""
-    scaled = 5**0.5 * distance
-    return np.asarray(np.exp(-scaled) * (1 + scaled * (1 + scaled / 3)))
 
 
 def _positions(dimension: Dimension) -> Floats:
@@ -247,7 +268,7 @@ def _readings(column: int, dimension: Dimension) -> list[Correlations]:
     if dimension.ordered:
         places = _positions(dimension)
         apart = np.abs(places[:, None] - places)
-        smooth[np.ix_(known, known)] = _matern(apart / SMOOTH)
+        smooth[np.ix_(known, known)] = matern(apart / SMOOTH)
         rough[np.ix_(known, known)] = bell(apart / ROUGH)
 
     if dimension.home not in known and len(known) > 1:

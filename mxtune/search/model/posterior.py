@@ -30,7 +30,8 @@ class Posterior:
             Terms(kernels, seen, seen, hypotheses.readings), timings.disturbances(), hypotheses
         )
         logs = timings.logs.T - hypotheses.delays[:, None] - seen.expected(hypotheses.variances)
-        self._solution = Solution.of(add_noise(covariances, hypotheses.noise, timings.level_covariance()), logs)
+        covariances = add_noise(covariances, hypotheses.noise, timings.level_covariance())
+        self._solution = Solution.of(covariances, logs, seen.shapes(hypotheses.variances))
 
     def total_log(self, settings: Settings) -> Floats:
         """The expected log of the objective."""
@@ -50,14 +51,15 @@ class Posterior:
 
     def cases_against(self, settings: Settings, reference: Settings) -> tuple[Floats, Floats]:
         """As `against`, for each case's own time: (case, setting)."""
-        logs, cross, prior = self._differences(settings, reference)
+        logs, cross, prior, loose = self._differences(settings, reference)
         inverses, coupling = self._solution.inverses, self._solution.coupling[:, None]
         own, shared = cross[:, :-1], cross[:, -1:]
         own_solved = own @ inverses
         shared_solved = shared @ inverses.sum(axis=1, keepdims=True)
         both = own_solved + shared_solved
         explained = own_solved * (own + 2 * shared) + shared_solved * shared - both @ coupling * both
-        return _mixed(logs[..., 1:] - logs[..., :1], prior[:, :-1] + prior[:, -1:] - explained.sum(axis=-1))
+        curved = (loose @ self._solution.curve_doubts[:, None] * loose).sum(axis=-1)
+        return _mixed(logs[..., 1:] - logs[..., :1], prior[:, :-1] + prior[:, -1:] - explained.sum(axis=-1) + curved)
 
     def lessons(self, settings: Settings) -> tuple[Floats, Floats]:
         """Each setting's expected log objective, and how a launch of each would move that, against the first's.
@@ -68,6 +70,7 @@ class Posterior:
         features = self._kernels.features(settings)
         cross = self._covariances(features, self._seen)
         times = self._calls * np.exp(self._means(features, cross)[0])
+        loose = self._loose_shapes(features, cross)[0].transpose(1, 0, 2)
         cross, among = cross[0], self._covariances(features, features)[0]
         inverses, coupling = self._solution.inverses[0], self._solution.coupling[0]
         shares = (times[:, 0] / times[:, 0].sum())[:, None, None]
@@ -77,7 +80,9 @@ class Posterior:
         solved = (shares * cross[:-1] + shared) @ inverses
         solved -= solved.sum(axis=0) @ coupling @ inverses
         joint = shares * among[:-1] + among[-1] - own @ solved.transpose(0, 2, 1) - shared @ solved.sum(axis=0).T
-        joint = (joint - joint[:, :, :1]).transpose(1, 0, 2)
+        curved = loose @ self._solution.curve_doubts[0]
+        joint = joint.transpose(1, 0, 2) + curved @ (shares[:, 0] * loose).sum(axis=1).T
+        joint -= joint[:, :, :1]
 
         # ...and of those timings with each other.
         own_solved, shared_solved = own @ inverses, shared @ inverses.sum(axis=0)
@@ -87,14 +92,14 @@ class Posterior:
         spread = both @ coupling @ both.transpose(0, 2, 1) - mixed[:, :, None] - mixed[:, None, :]
         spread += (prior[-1] - (shared_solved * shared).sum(axis=1))[:, None, None]
         own_variances = prior[:-1] + LEVEL_VARIANCE - (own_solved * own).sum(axis=2)
-        spread += own_variances.T[:, :, None] * np.eye(len(times))
+        spread += own_variances.T[:, :, None] * np.eye(len(times)) + curved @ loose.transpose(0, 2, 1)
 
         moves = np.linalg.inv(np.linalg.cholesky(spread)) @ joint
         return np.log(times.sum(axis=0)), moves.transpose(0, 2, 1)
 
     def _each_against(self, settings: Settings, reference: Settings) -> tuple[Floats, Floats]:
         """The mean and variance for `against`, under each hypothesis."""
-        logs, cross, prior = self._differences(settings, reference)
+        logs, cross, prior, loose = self._differences(settings, reference)
         times = self._calls * np.exp(logs)
         totals = times.sum(axis=1)
         shares = times[:, :, :1] / totals[:, None, :1]
@@ -103,25 +108,39 @@ class Posterior:
         summed = solved.sum(axis=1)
         explained = (solved * loads).sum(axis=(1, 3)) - (summed @ self._solution.coupling * summed).sum(axis=2)
         variances = (shares**2 * prior[:, :-1]).sum(axis=1) + prior[:, -1] - explained
+        loose = (shares[..., None] * loose).sum(axis=1)
+        variances += (loose @ self._solution.curve_doubts * loose).sum(axis=2)
         return np.log(totals[:, 1:] / totals[:, :1]), variances
 
-    def _differences(self, settings: Settings, reference: Settings) -> tuple[Floats, Floats, Floats]:
-        """Means with the reference's first; each difference's covariance with the launches; its prior variance."""
+    def _differences(self, settings: Settings, reference: Settings) -> tuple[Floats, Floats, Floats, Floats]:
+        """Means, the reference's first. For each difference: covariances with launches, variance and loose shapes."""
         features = self._kernels.features(np.vstack([reference, settings]))
         cross = self._covariances(features, self._seen)
         near = self._covariances(features, self._kernels.features(reference[None]))[..., 0]
         apart = features.uneven_variance(self.hypotheses.variances) - 2 * near
-        return self._means(features, cross), cross[:, :, 1:] - cross[:, :, :1], apart[..., 1:] - apart[..., :1]
+        loose = self._loose_shapes(features, cross)
+        cross_apart, prior, loose_apart = (each[:, :, 1:] - each[:, :, :1] for each in (cross, apart, loose))
+        return self._means(features, cross), cross_apart, prior, loose_apart
 
     def _means(self, features: Features, covariances: Floats) -> Floats:
         """Each case's expected log seconds: (hypothesis, case, setting)."""
-        weights = self._solution.weights[..., None]
-        parts = (covariances @ weights)[..., 0]
-        levels = self._levels[:, None] + LEVEL_VARIANCE * weights[:, :-1].sum(axis=2)
-        return np.asarray(levels + parts[:, :-1] + parts[:, -1:] + features.expected(self.hypotheses.variances))
+        variances, solution = self.hypotheses.variances, self._solution
+        curves = features.shapes(variances) @ solution.heights[:, None, :, None]
+        learnt = (_carried(covariances, solution.weights[..., None]) + curves)[..., 0]
+        return np.asarray(self._levels[:, None] + features.expected(variances) + learnt)
+
+    def _loose_shapes(self, features: Features, covariances: Floats) -> Floats:
+        """How a prediction moves with each height, once the other terms have made up for it where they can."""
+        return features.shapes(self.hypotheses.variances) - _carried(covariances, self._solution.curve_weights)
 
     def _covariances(self, left: Features, right: Features) -> Floats:
         return Terms(self._kernels, left, right, self.hypotheses.readings).covariances(self.hypotheses)
+
+
+def _carried(covariances: Floats, weights: Floats) -> Floats:
+    """From the launches to each case and setting, for each column of `weights`: its own part, the shared, its level."""
+    parts = covariances @ weights
+    return np.asarray(parts[:, :-1] + parts[:, -1:] + LEVEL_VARIANCE * weights[:, :-1].sum(axis=2, keepdims=True))
 
 
 def _mixed(means: Floats, variances: Floats) -> tuple[Floats, Floats]:

@@ -4,14 +4,15 @@ A size is a standard deviation of log time, so 0.05 is about 5%. For each term, 
 
     log variance = log size^2 + OWN_SPREAD z[term] + sum over its groups g of spread[g] z[g]
 
-Terms of the sharding rule start large. Terms of the raw flags start small where the rule speaks, and the fit enlarges
-them if the timings need them. The noise's sizes are near those of the one public sweep on real v6e slices: 5.4%
-between launches, and a first launch 15% slow. The others were chosen on the benchmark's design jobs.
+Where the sharding rule is believed its terms start large, and those of the raw flags small, for the fit to enlarge if
+the timings need them. Where it is not, it has no terms. The noise's sizes are near those of the one public sweep on
+real v6e slices: 5.4% between launches, and a first launch 15% slow. The others were chosen on the benchmark's design
+jobs, and most are near the mean of the fits to those.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -37,26 +38,27 @@ Role = Literal[
 ]
 
 RULE_SIZES = {
-    "pieces": 0.14,
-    "pieces, in detail": 0.03,
-    "reads": 0.04,
+    "pieces": 0.06,
+    "pieces, in detail": 0.012,
+    "reads": 0.03,
     "reads, in detail": 0.012,
-    "splits": 0.03,
-    "splits, at either end": 0.08,
-    "pieces and reads": 0.025,
-    "pieces and DMA size": 0.012,
-    "pieces and listed flags": 0.15,
+    "splits": 0.012,
+    "splits, at either end": 0.03,
+    "pieces and reads": 0.016,
+    "pieces and DMA size": 0.005,
+    "pieces and listed flags": 0.05,
 }
+CURVE_SIZES = {"piece size": 0.1, "read size": 0.06}  # of the network's `curves`
 RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a rough one, and one that others modify
-    "inert": (0.01, 0.004, 0.003),  # by the rule, the flag cannot touch the case
-    "ruled": (0.008, 0.005, 0.005),  # the rule says all that it does
-    "dma": (0.03, 0.006, 0.006),  # the rule counts reads, but their size may matter too
-    "unruled": (0.15, 0.03, 0.03),  # the rule does not describe the case
+    "inert": (0.006, 0.0015, 0.001),  # by the rule, the flag cannot touch the case
+    "ruled": (0.002, 0.0015, 0.001),  # the rule says all that it does
+    "dma": (0.008, 0.002, 0.002),  # the rule counts reads, but their size may matter too
+    "unruled": (0.065, 0.025, 0.03),  # the rule does not describe the case
     "listed": (0.06, 0.02, 0.015),  # the rule does not know the flag
     "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
-    "shared": (0.008, 0.003, 0.003),  # an effect on all cases alike
-    "shared-dma": (0.02, 0.003, 0.003),  # the same, of the DMA size
-    "shared-unruled": (0.06, 0.008, 0.005),  # the same, where the rule is not believed
+    "shared": (0.006, 0.0015, 0.001),  # an effect on all cases alike
+    "shared-dma": (0.008, 0.002, 0.002),  # the same, of the DMA size
+    "shared-unruled": (0.05, 0.005, 0.012),  # the same, where the rule is not believed
     "shared-listed": (0.05, 0.015, 0.01),  # the same, of a flag that the rule does not know
     "premap": (0.1, 0.1, 0.005),  # too small a pool is a cliff
 }
@@ -68,20 +70,22 @@ RULE_TERMS = list(RULE_SIZES)
 NOISE, DRIFT, COLD = range(-len(NUISANCE_SIZES), -1)
 RULE = slice(len(RULE_TERMS))
 COSTS = slice(RULE.stop, RULE.stop + len(PRICES))  # the squares of their prices, in the last row alone
-RAW = slice(COSTS.stop, NOISE)  # three for each flag
+CURVES = slice(COSTS.stop, COSTS.stop + len(CURVE_SIZES))  # in the last row alone, too
+RAW = slice(CURVES.stop, NOISE)  # three for each flag
 DISTURBANCES = slice(DRIFT, None)
 PIECE_TERMS = [RULE_TERMS.index("pieces"), RULE_TERMS.index("pieces, in detail")]
 LISTED_TERM = RULE_TERMS.index("pieces and listed flags")  # the last of the rule's
 DMA_TERMS = [term for term in range(LISTED_TERM) if term not in PIECE_TERMS]
-PIECE_COSTS = [COSTS.start + place for place, name in enumerate(PRICES) if name.endswith("piece")]
-DMA_COSTS = [term for term in range(COSTS.start, COSTS.stop) if term not in PIECE_COSTS]
+NETWORK = slice(COSTS.start, CURVES.stop)
+PIECE_COSTS = [NETWORK.start + place for place, name in enumerate([*PRICES, *CURVE_SIZES]) if "piece" in name]
+DMA_COSTS = [term for term in range(NETWORK.start, NETWORK.stop) if term not in PIECE_COSTS]
 
 IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
 
 # How far the fit may move a log variance...
 OWN_SPREAD = 1.0  # alone
-TERM_SPREAD = 1.3  # with the same term of other cases
-FAMILY_SPREAD = 1.8  # with all terms of its role
+TERM_SPREAD = 1.1  # with the same term of other cases
+FAMILY_SPREAD = 1.4  # with all terms of its role
 COST_SPREAD = 1.8  # for a cost's price, which differs much from one network to another
 CASE_SPREAD = 0.7  # with the other terms of its case, or of its kind
 NOISE_SPREAD = 1.5  # with all that disturbs a launch, since some jobs are far steadier than a benchmark
@@ -92,6 +96,12 @@ class Prior:
     roles: list[list[Role]]  # (row, dimension)
     variances: Floats  # (row, term)
     groups: Floats  # (row x term, group): how far each log variance moves with each group
+
+    def indifferent(self) -> "Prior":
+        """That no flag matters."""
+        variances = self.variances.copy()
+        variances[:, :NOISE] = 0
+        return replace(self, variances=variances)
 
     def surprise(self, moves: Floats) -> float:
         """The log of how much less likely it is that log variances move so far than not at all."""
@@ -111,15 +121,16 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     packed = {space.dimensions[column].name for column in space.members}
     roles = [[_role(name, case, case.name in unruled, packed) for name in space.columns] for case in cases]
     roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
-    rule = np.outer([case.op is not None for case in cases] + [False], list(RULE_SIZES.values()))
+    is_ruled = [case.op is not None and case.name not in unruled for case in cases]
+    rule = np.outer([*is_ruled, False], list(RULE_SIZES.values()))
     if not set(space.columns) & set(LAYOUT_FLAGS):
         rule[:] = 0
     if set(space.columns) <= set(RULED_FLAGS):
         rule[:, LISTED_TERM] = 0
-    costs = np.outer([False] * len(cases) + [rule.any()], list(PRICES.values()))
+    network = np.outer([False] * len(cases) + [rule.any()], [*PRICES.values(), *CURVE_SIZES.values()])
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
-    variances = np.hstack([rule, costs, raw, nuisance]) ** 2
+    variances = np.hstack([rule, network, raw, nuisance]) ** 2
     return Prior(roles, variances, _groups(roles, variances.shape))
 
 
@@ -164,8 +175,8 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
                 join(row, term, TERM_SPREAD, "flag", column, shared)
                 join(row, term, FAMILY_SPREAD, "family", "broken" if role in ("inert", "ruled") else role)
                 join(row, term, CASE_SPREAD, "kind", kind)
-        for term in range(COSTS.start, COSTS.stop):
-            join(row, term, COST_SPREAD, "cost", term)
+        for term in range(NETWORK.start, NETWORK.stop):
+            join(row, term, COST_SPREAD if term < COSTS.stop else CASE_SPREAD, "cost", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")
         if not shared:
             join(row, NOISE, TERM_SPREAD, "noise")

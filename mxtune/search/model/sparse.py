@@ -205,7 +205,9 @@ class SparseModel:
         hypotheses = self._hypotheses(chains)
         covariances = launch_covariances(self._terms, self._disturbances, hypotheses)
         logs = self._timings.logs.T - hypotheses.delays[:, None] - self._seen.expected(hypotheses.variances)
-        return log_likelihoods(add_noise(covariances, hypotheses.noise, self._levels), logs)
+        return log_likelihoods(
+            add_noise(covariances, hypotheses.noise, self._levels), logs, self._seen.shapes(hypotheses.variances)
+        )
 
 
 def _usual_variances(kernels: Kernels, fit: Fit) -> tuple[Floats, Floats]:

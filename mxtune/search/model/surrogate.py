@@ -18,8 +18,8 @@ MOST_LAUNCHES = 150  # that are modelled, of one case. The work grows as cases x
 EARLIER_LAUNCHES = 20  # the most that are taken from one earlier run
 LIKENESS_ODDS = 1.0  # the log odds that an earlier run is like this one, since its user thinks so
 DOUBTED = 0.025  # a raw effect this large, where the rule allows none, discredits the rule for that flag
-RULE_ODDS = 2.0  # the log odds that the sharding rule holds: it does in every profile of libtpu on a CPU
-RULE_TRIAL = 5  # launches before the rule is judged
+RULE_ODDS = 2.0  # the log odds that no flag matters, against that they act and the sharding rule is wrong
+RULE_TRIAL = 3  # launches before the rule is judged
 FINAL_EFFORT = 3  # the candidate has so many times a choice's chains: a few that stick could cost it its gain
 PLENTY = 1000  # so many timings outweigh any prior, and a second is not worth fitting
 
@@ -28,8 +28,9 @@ class Surrogate:
     """The model of this run's `timings`, from which `levels` were taken out, and of those `earlier` runs that agree.
 
     `unruled` names the cases whose profiles disagreed with the sharding rule. The timings may disagree too: `doubted`
-    names the flags that act as the rule does not allow, and `rule_fails` says that the raw flags explain all cases
-    better than the rule does. `trusted` numbers the earlier runs in use. `is_final` says that no launch follows.
+    names the flags that act as the rule does not allow. `rule_trails` says that the raw flags explain all cases better
+    than the rule does, which is enough to steer launches, and `rule_fails` that noise alone would not explain them
+    as well. `trusted` numbers the earlier runs in use. `is_final` says that no launch follows.
     """
 
     def __init__(
@@ -58,19 +59,20 @@ class Surrogate:
                 self.trusted.append(int(run.runs[0]))
 
         fitter = Fitter(self._kernels, self._timings)
-        self._fit = ruled = fitter.fit(prior)
+        ruled = self._best_fit = fitter.fit(prior)
         described = {case.name for case in cases if case.op}
         if RULE_TRIAL <= len(self._timings) <= PLENTY / len(cases) and not described <= set(unruled):
-            raw = fitter.fit(make_prior(space, described))
-            if raw.score > ruled.score + RULE_ODDS:
-                self._fit = raw
+            self._best_fit = max(ruled, fitter.fit(make_prior(space, described)), key=lambda fit: fit.score)
         self.doubted = _doubted(space, ruled)
-        self.rule_fails = self._fit is not ruled
+        self.rule_trails = self._best_fit is not ruled
+        self.rule_fails = self.rule_trails and self._best_fit.score > fitter.fit(prior.indifferent()).score + RULE_ODDS
+        self._fit = self._best_fit if self.rule_fails else ruled
 
     @cached_property
     def likeliest(self) -> Posterior:
-        """Predictions where every flag acts, each by its likeliest size."""
-        return Posterior(self._kernels, self._timings, self._levels, self._hypothesis(self._fit.variances))
+        """Predictions where every flag acts, by the rule or by its raw values, whichever is likelier."""
+        hypothesis = self._hypothesis(self._best_fit.mean_variances(), self._best_fit.tails)
+        return Posterior(self._kernels, self._timings, self._levels, hypothesis)
 
     @cached_property
     def averaged(self) -> Posterior:
@@ -85,9 +87,10 @@ class Surrogate:
     def switches(self) -> SwitchModel:
         """The model of many switches, in which the other flags keep their likeliest sizes."""
         kernels, timings, space = self._kernels, self._timings, self._kernels.space
-        seen, others = kernels.features(timings.settings, timings.runs), self._hypothesis(self._other_variances())
+        seen = kernels.features(timings.settings, timings.runs)
+        others = self._hypothesis(self._other_variances(), self._fit.tails)
         covariances = launch_covariances(Terms(kernels, seen, seen, others.readings), timings.disturbances(), others)
-        logs = timings.logs - seen.expected(others.variances[0]).T
+        logs = timings.logs - (seen.expected(others.variances[0]) + self._fit.curves).T
         rng = generator(space.problem.seed, "switches", len(timings))
         return SwitchModel(timings, space.switch_values(timings.settings), logs, covariances[0], rng, self._effort)
 
@@ -120,14 +123,14 @@ class Surrogate:
         noise[:, -1] += DELAY_SPREAD**2 * chains.mishaps
         return Hypotheses(variances, acting, readings, noise, np.where(chains.mishaps, DELAY, 0.0))
 
-    def _hypothesis(self, variances: Floats) -> Hypotheses:
+    def _hypothesis(self, variances: Floats, tails: Floats) -> Hypotheses:
         """That every flag acts, with these variances."""
         readings = self._kernels.open_readings
         return Hypotheses(
             variances=variances[None],
             acting=np.ones((1, len(readings)), dtype=bool),
             readings=readings[None],
-            noise=(variances[:, NOISE, None] * self._fit.tails)[None],
+            noise=(variances[:, NOISE, None] * tails)[None],
             delays=np.where(self._timings.cold[None], COLD_DELAY, 0.0),
         )
 
