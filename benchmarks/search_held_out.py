@@ -5,245 +5,242 @@ ones here. No test may use them.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.search_jobs import Job, Times, between
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import FLAGS
-from mxtune.search.problem import Auto, Choices, Entry, Problem
+from mxtune.search.problem import Auto, Choices, Problem
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import Case
 
-EARLIER = 500_000  # added to the seed of an earlier run
-STEP = Case(name="job")
-
-
-class Link(NamedTuple):
-    """One device's way to the other slices, in bytes and seconds."""
-
-    rate: float
-    trip: float
-    send: float  # the time to post one message
-    wake: float  # the time to learn that one read is done
-    depth: float  # the bytes that the way takes at once: a policer's bucket, a lossless run or a staging slab
-    strain: float  # how dear it is to exceed them
-
-
-LEAST, MOST = Link(4e9, 8e-5, 4e-6, 5e-6, 0.75 * MiB, 0.4), Link(1.2e10, 4e-4, 1e-4, 1e-4, 12 * MiB, 1.0)
-Law = Callable[[Case, int, Floats, Link], Floats]  # seconds from a case, the count of slices and its layouts
-
-
-def _policed(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
-    """Each read frees a burst, slowed where it overdraws a token bucket. Each piece starts slowly, four at a time."""
-    pieces, reads, largest = layouts.T
-    sent = case.sent_bytes(slices)
-    overdrawn = np.maximum(1 - link.depth * reads / sent, 0)
-    ramps = np.ceil(pieces / 4) * link.send * np.log2(2 + largest / (64 * KiB))
-    sending = (sent * (1 + link.strain * overdrawn) + largest) / link.rate
-    return np.asarray(link.trip + sending + ramps + link.wake * reads)
-
-
-def _resent(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
-    """A loss has its whole piece sent again, a receiver scans a list to match pieces, and the first read is bare."""
-    pieces, reads, largest = layouts.T
-    tries = 1 + link.strain * np.log1p(largest * np.sqrt(slices - 1) / link.depth) / 2
-    matching = link.send * pieces * (1 + np.minimum(pieces / reads, 32) / 8)
-    bare = case.bytes / reads / 2.5 / link.rate + link.wake * reads
-    return np.asarray(link.trip * tries + case.sent_bytes(slices) * tries / link.rate + matching + bare)
-
-
-def _railed(case: Case, slices: int, layouts: Floats, link: Link) -> Floats:
-    """Whole reads are dealt to two NICs and staged in slabs of a power of two. The last piece passes hop by hop."""
-    pieces, reads, largest = layouts.T
-    uneven = 2 * np.ceil(reads / 2) / reads - 1
-    slab = 2 ** np.ceil(np.log2(case.bytes / reads))
-    clearing = link.strain * reads * slab * (1 - 1 / np.sqrt(1 + slab / link.depth)) / 2
-    moved = case.sent_bytes(slices) * (1 + 0.4 * uneven) + clearing + (1 + np.log2(slices)) * largest / 2
-    return np.asarray(link.trip + moved / link.rate + link.send * pieces + link.wake * reads * np.log2(2 + reads) / 3)
-
-
-LAWS: tuple[Law, ...] = (_policed, _resent, _railed)
-REDUCE, SCATTER, GATHER, EXCHANGE, PERMUTE = "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "permute"
-MIXES = (  # each collective with its least and most MiB: experts, a pipeline, and a recommender's tables
-    ((REDUCE, 24, 200), (EXCHANGE, 6, 96), (EXCHANGE, 2, 24), (GATHER, 2, 32), (REDUCE, 0.3, 4)),
-    ((SCATTER, 24, 220), (PERMUTE, 8, 120), (GATHER, 4, 48), (REDUCE, 1, 16), (PERMUTE, 2, 24)),
-    ((EXCHANGE, 16, 180), (REDUCE, 8, 80), (REDUCE, 0.5, 6), (SCATTER, 4, 64), (PERMUTE, 4, 64)),
+ANOTHER_RUN = 700_000  # keeps an earlier run's noise apart from the later one's
+WHOLE = (Case(name="job"),)
+RECIPES = (  # collectives with the MiB of a typical call
+    (("all_reduce", 90), ("permute", 40), ("all_gather", 7), ("all_reduce", 3), ("permute", 9)),  # long context
+    (("reduce_scatter", 110), ("all_gather", 20), ("all_reduce", 1.2), ("all_to_all", 14)),  # a sharded optimiser
+    (("all_reduce", 50), ("all_gather", 4), ("all_reduce", 11), ("reduce_scatter", 17)),  # two contrastive towers
+    (("permute", 100), ("all_to_all", 45), ("all_reduce", 28), ("all_gather", 2), ("reduce_scatter", 8)),  # a teacher
 )
 
 
-def _drawn(seed: int, stream: int) -> tuple[Problem, Law, Link]:
-    """Three to five collectives of one mix, with sizes that are seldom powers of two, among two to six slices."""
-    rng = np.random.default_rng([seed, stream])
-    slices, cases = int(rng.choice([2, 2, 3, 4, 4, 6])), []
-    for number, (op, least, most) in enumerate(MIXES[rng.integers(len(MIXES))][: rng.integers(3, 6)]):
-        size = round(between(rng, least, most) * MiB / (96 * KiB)) * 96 * KiB
-        calls = round(between(rng, 1.5, 6) * (220 * MiB / size) ** 0.7)
-        cases.append(Case(name=f"case{number}", op=op, bytes=size, calls=calls, dtype=str(rng.choice(["bf16", "f32"]))))
-    link = Link(*(between(rng, least, most) for least, most in zip(LEAST, MOST, strict=True)))
-    return Problem(cases=tuple(cases), slices=slices, own_job=True, seed=seed), LAWS[seed % len(LAWS)], link
+@dataclass(frozen=True)
+class Host:
+    """What one device has of its host, in bytes and seconds."""
+
+    wire: float  # bytes a second to the other slices
+    bus: float  # bytes a second from the device
+    echo: float  # a round trip
+    per_piece: float
+    per_read: float
+    room: float  # the bytes that stay close at hand: in a cache, a socket's buffer or a NIC's queue
+
+    def floor(self, case: Case, slices: int) -> float:
+        return 2 * self.echo + case.sent_bytes(slices) / self.wire
+
+    def scaled(self, **factors: float) -> "Host":
+        return Host(**{name: value * factors.get(name, 1) for name, value in asdict(self).items()})
 
 
-def _job(problem: Problem, seconds: Callable[[Case, Space, Settings], Floats]) -> Job:
-    return Job(problem, {case.name: partial(seconds, case) for case in problem.cases})
+Law = Callable[[Case, int, Host, Floats, Floats, Floats], Floats]  # the last three: pieces, reads, the largest piece
 
 
-def _lawful(problem: Problem, law: Law, link: Link) -> Job:
-    return _job(problem, lambda case, space, settings: law(case, problem.slices, space.layouts(case, settings), link))
+def _polled(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
+    """Events queue for one thread, whose load is its work over the call's own time. Replies wait behind pieces."""
+    work = host.per_piece * pieces + host.per_read * reads
+    blocked = np.sqrt(largest * np.minimum(largest, 4 * host.room)) * (2 - 1 / slices)
+    unqueued = host.echo + (case.sent_bytes(slices) + blocked) / host.wire + case.bytes / reads / host.bus
+    half = unqueued / 2 + work
+    return np.asarray(half + np.sqrt(half**2 - unqueued * work))
 
 
-def _bare_seconds(case: Case, slices: int, link: Link) -> float:
-    return link.trip + case.sent_bytes(slices) / link.rate
+def _evicted(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
+    """Bytes leave the cache unless used soon after their read. A timer finds finished reads, at its next tick."""
+    read, tick = case.bytes / reads, 3 * host.per_read
+    waiting = read / 2 + largest * (min(slices, 4) if case.reduces else 1)
+    kept = -np.expm1(-3 * host.room / waiting) / (1 + waiting / (24 * host.room))
+    idle = reads * (np.ceil(read / host.bus / tick) * tick - read / host.bus)
+    moving = case.sent_bytes(slices) / host.wire * (1.8 - 0.8 * kept)
+    return np.asarray(host.echo + moving + idle / 2 + host.per_piece * pieces + largest / host.bus)
+
+
+def _cooled(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
+    """Windows shrink while connections wait for a read, and must grow again. A large piece first asks for a buffer."""
+    sent, gap = case.sent_bytes(slices), case.bytes / reads / host.bus
+    regrown = 0.7 * gap * np.tanh(gap * host.wire / (2 * host.room)) * reads**0.75
+    asked = np.where(largest > host.room, 2 * host.echo * np.cbrt(pieces), 0)
+    drained = sent / host.wire * (largest / (largest + sent)) * 1.5
+    posted = host.per_piece * pieces * (reads / pieces) ** 0.2 + host.per_read * reads
+    return np.asarray(host.echo + sent / host.wire + regrown + asked + drained + posted)
+
+
+LAWS = _polled, _evicted, _cooled
+
+
+def _setup(seed: int, purpose: int) -> tuple[Problem, Host, np.random.Generator]:
+    """Three or more collectives of a recipe, in rows of the model's width. Each carries a fair part of the bytes."""
+    rng = np.random.default_rng([seed, 2300, purpose])
+    recipe, row = RECIPES[rng.integers(len(RECIPES))], int(rng.choice([36, 56, 64, 80, 104])) * KiB
+    slices, cases = int(rng.choice([2, 3, 4, 5, 8], p=[0.4, 0.1, 0.3, 0.05, 0.15])), []
+    for op, typical in recipe[: rng.integers(3, len(recipe) + 1)]:
+        size = 4 * row * max(1, round(typical * MiB * between(rng, 0.4, 2.2) / (4 * row)))
+        case = Case(name=f"{op}_{len(cases)}", op=op, bytes=size, dtype="f32" if typical < 4 else "bf16")
+        cases.append(replace(case, calls=int(np.ceil(between(rng, 150, 900) * MiB / (case.sent_bytes(slices) + MiB)))))
+    rates = between(rng, 4.5e9, 1.15e10), between(rng, 6e9, 1.8e10)
+    delays = between(rng, 9e-5, 3.5e-4), between(rng, 6e-6, 6e-5), between(rng, 4e-6, 5e-5)
+    host = Host(*rates, *delays, room=between(rng, MiB, 7 * MiB))
+    return Problem(cases=tuple(cases), slices=slices, own_job=True, seed=seed), host, rng
+
+
+def _assembled(problem: Problem, seconds: Callable[[Case, Space, Settings], Floats]) -> Job:
+    return Job(problem, times={each.name: partial(seconds, each) for each in problem.cases})
+
+
+def _by_law(problem: Problem, law: Law, host: Host) -> Job:
+    return _assembled(problem, lambda case, space, rows: law(case, problem.slices, host, *space.layouts(case, rows).T))
+
+
+def _holds(space: Space, settings: Settings, name: str, value: FlagValue) -> Floats:
+    """One for each setting that gives the flag this value, else zero."""
+    at = space.columns[name]
+    return np.asarray(space.dimensions[at].matches(FlagSet({name: value}))[settings[:, at]], dtype=float)
 
 
 def ruled(seed: int) -> Job:
-    """Times follow the rule's pieces and reads, by three laws in turn."""
-    return _lawful(*_drawn(seed, 1101))
+    """A case's time is set by its pieces and reads. The law changes with the seed."""
+    problem, host, _ = _setup(seed, 1)
+    return _by_law(problem, LAWS[seed % 3], host)
 
 
 def ruled_last_month(seed: int) -> Job:
-    """The workload and law of `ruled`, with each constant about a fifth higher or lower."""
-    problem, law, link = _drawn(seed, 1101)
-    rng = np.random.default_rng([seed, 1102])
-    moved = Link(*(value * (1 + rng.choice([-1, 1]) * rng.uniform(0.14, 0.24)) for value in link))
-    return _lawful(replace(problem, seed=seed + EARLIER), law, moved)
+    """`ruled` on hosts whose constants have since drifted, each by about a fifth."""
+    problem, host, rng = _setup(seed, 1)
+    drift = {name: between(rng, 1.13, 1.28) ** float(rng.choice([-1, 1])) for name in asdict(host)}
+    return _by_law(replace(problem, seed=ANOTHER_RUN + seed), LAWS[seed % 3], host.scaled(**drift))
 
 
 def ruled_misleading(seed: int) -> Job:
-    """The workload of `ruled`. What gains on the baseline there loses here, and what loses gains."""
-    job = ruled(seed)
+    """`ruled` turned over: each case ranks the settings in the opposite order, about the same baseline."""
+    truth = ruled(seed)
 
-    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        home, true = (job.times[case.name](space, each) for each in (space.home[None], settings))
-        return np.asarray(home * np.exp(-0.4 * np.arctan(np.log(true / home) / 0.4)))
+    def turned(case: Case, space: Space, settings: Settings) -> Floats:
+        times = truth.times[case.name](space, np.vstack([space.home, settings]))
+        return np.asarray(times[0] * (0.4 + 0.6 * times[0] / times[1:]))
 
-    return _job(replace(job.problem, seed=seed + EARLIER), seconds)
+    return _assembled(replace(truth.problem, seed=ANOTHER_RUN + seed), turned)
 
 
 def sixth_flag(seed: int) -> Job:
-    """Like `ruled`, with the least piece that is sent uncopied, a congestion control, or one write for each read."""
-    problem, law, link = _drawn(seed, 1103)
-    rng, turn = np.random.default_rng([seed, 1104]), seed // 3 % 3
-    listed: tuple[tuple[str, tuple[FlagValue, ...]], ...] = (  # the baseline has the first value
-        ("rpc_zerocopy_min_bytes", (16 * MiB, 256 * KiB, 2 * MiB, 128 * MiB)),
-        ("megascale_grpc_congestion_control", ("cubic", "bbr", "dctcp")),
-        ("megascale_grpc_coalesce_writes", (False, True)),
-    )
-    name, values = listed[turn]
-    gain, price = between(rng, 1.08, 1.35), between(rng, 2, 6)
-    paced = link._replace(rate=link.rate / gain**0.5, depth=link.depth * price**2, send=link.send * price**0.5)
-    marked = link._replace(rate=link.rate * gain**0.5, depth=link.depth / price, send=link.send / price)
+    """`ruled` with one more flag: the largest frame, where buffers are placed, or a codec on the wire."""
+    problem, host, rng = _setup(seed, 2)
+    host = host.scaled(per_piece=1.7, per_read=1.7, room=0.6, bus=0.8)  # a busy host, on which such flags get tried
+    law, kind, boon, toll = LAWS[seed % 3], seed // 3 % 3, between(rng, 1.1, 1.4), between(rng, 4, 12)
+    placed: dict[FlagValue, Host] = {
+        "near_nic": host.scaled(wire=boon**1.3, bus=1 / boon**2, per_read=toll),
+        "near_chip": host.scaled(wire=boon**-0.25, bus=boon**2, per_read=1 / toll, room=1 / boon**2),
+        "interleave": host.scaled(room=toll, per_piece=toll**0.5),
+    }
+    name = ("megascale_grpc_max_frame_bytes", "megascale_buffer_placement", "megascale_compress_transfers")[kind]
+    values = ((64 * MiB, 8 * MiB, 2 * MiB, 512 * KiB), ("first_touch", *placed), (False, True))[kind]
 
-    def under(value: FlagValue, case: Case, layouts: Floats) -> Floats:
-        pieces, reads, largest = layouts.T
-        if turn == 0:  # a copy costs by the byte, and pinning by the piece
-            copying, pinning = (gain - 1) * case.sent_bytes(problem.slices) / link.rate, price * link.send * pieces / 2
-            return law(case, problem.slices, layouts, link) + np.where(largest < int(value), copying, pinning)
-        if value is True:  # a read's pieces share the cost of a write, and wait for each other
-            writes = np.column_stack([np.sqrt(pieces * reads), reads, largest * (pieces / reads) ** 0.25])
-            return law(case, problem.slices, writes, link._replace(rate=link.rate * gain**0.5, wake=link.wake * price))
-        return law(case, problem.slices, layouts, {"bbr": paced, "dctcp": marked}.get(str(value), link))
+    def given(value: FlagValue, case: Case, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
+        own = placed.get(value, host)
+        if kind == 0:  # a frame is cheaper than a piece, but the frames of a piece must be put together again
+            frames = np.ceil(largest / int(value))
+            joining = (boon - 1) * (1 - 1 / frames) * case.sent_bytes(problem.slices) / own.wire / toll
+            return law(case, problem.slices, own, pieces * frames**0.4, reads, largest / frames) + joining
+        if value is True:  # each read starts the coder anew, each piece has its own table, and sums shrink least
+            coded = own.scaled(wire=boon ** (1 if case.reduces else 1.6), per_piece=toll)
+            return law(case, problem.slices, coded, pieces, reads, largest) + own.per_read * toll * reads
+        return law(case, problem.slices, own, pieces, reads, largest)
 
     def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        column, layouts = space.columns[name], space.layouts(case, settings)
-        each = [under(value, case, layouts) for value in space.dimensions[column].values if value is not None]
-        return np.asarray(np.choose(settings[:, column], each))
+        cut = space.layouts(case, settings).T
+        return np.asarray(sum(_holds(space, settings, name, value) * given(value, case, *cut) for value in values))
 
-    space: dict[str, Entry] = {**dict.fromkeys(FLAGS, Auto()), name: Choices(values)}
-    return _job(replace(problem, space=space, baseline=FlagSet({name: values[0]})), seconds)
+    listed = {flag: Auto() for flag in FLAGS} | {name: Choices(values)}
+    return _assembled(replace(problem, space=listed, baseline=FlagSet({name: values[0]})), seconds)
 
 
 def rough(seed: int) -> Job:
-    """Whatever the rule says, a case waits for the slowest of several stages, each a power of the raw flags.
+    """Each raw flag costs much on one side of its best value and little on the other, under oblique ripples.
 
-    Buffers also clash, or fit, where two flags stand in certain ratios, and single values have bumps.
+    Pairs of flags choose among code paths, of which each has its own speed and moves a third flag's best value.
     """
-    problem, _, link = _drawn(seed, 1105)
-    rng, count = np.random.default_rng([seed, 1106]), len(LAYOUT_FLAGS)
-    lows = np.log2([FLAGS[name].low for name in LAYOUT_FLAGS])
-    balance, pairs = rng.uniform(0, 6.5, count), np.array(list(combinations(range(count), 2)))
+    problem, host, rng = _setup(seed, 3)
+    flags = len(LAYOUT_FLAGS)
+    sweet, side = rng.uniform(-4.5, 3, flags), rng.choice([-1, 1], flags)  # in doublings from the default
+    forks = [(rng.permutation(flags)[:3], rng.integers(-3, 2, 2), rng.normal(0, 1, (2, 2))) for _ in range(2)]
 
     def timed(case: Case) -> Times:
-        felt = rng.permutation(count) >= rng.integers(0, 3)
-        powers = (0.08 * np.eye(count) + rng.normal(0, 0.025, (count, count)))[felt] * felt
-        powers = np.vstack([powers, -powers * rng.uniform(0.4, 1.6, (len(powers), 1))])
-        own = balance + rng.normal(0, 0.9, count)
-        clashing = rng.permutation(pairs[felt[pairs].all(axis=1)])[:2]
-        clashes = rng.normal(0, 0.055, (len(clashing), 32)) * (rng.random((len(clashing), 32)) < 0.4)
-        bumps = rng.laplace(0, 0.013, (count, 16)) * felt[:, None]
+        weights = 0.029 * rng.dirichlet(np.ones(flags)) * flags
+        own, speeds = sweet + rng.normal(0, 0.7, flags), rng.normal(0, 0.024, (len(forks), 2, 2))
+        waves = rng.uniform(-np.pi, np.pi, (flags, 6)) * (rng.random((flags, 6)) < 0.4)
+        phases, base = rng.uniform(0, 2 * np.pi, 6), host.floor(case, problem.slices)
 
         def seconds(space: Space, settings: Settings) -> Floats:
-            at = (np.log2([space.sizes(name, settings) for name in LAYOUT_FLAGS]).T - lows).round().astype(int)
-            slowest = ((at - own) @ powers.T).max(axis=1)
-            clash = clashes[np.arange(len(clashing)), at[:, clashing[:, 0]] - at[:, clashing[:, 1]]].sum(axis=1)
-            bump = bumps[np.arange(count), at].sum(axis=1)
-            return np.asarray(_bare_seconds(case, problem.slices, link) * np.exp(slowest + clash + bump))
+            at = np.log2([space.sizes(name, settings) / FLAGS[name].current_default for name in LAYOUT_FLAGS]).T
+            off, factor = at - own, 1 + 0.008 * np.cos(at @ waves + phases).sum(axis=1)
+            for (trio, edges, shifts), speed in zip(forks, speeds, strict=True):
+                path = tuple((at[:, trio[:2]] > edges).T.astype(int))
+                off[:, trio[2]] += shifts[path]
+                factor *= np.exp(speed[path])
+            costs = np.where(off * side > 0, np.abs(off) ** 1.4, 1.5 * np.log1p(off**2 / 3))
+            return np.asarray(base * factor * (1 + costs @ weights))
 
         return seconds
 
-    return Job(problem, {case.name: timed(case) for case in problem.cases})
+    return Job(problem, dict(zip((case.name for case in problem.cases), map(timed, problem.cases), strict=True)))
+
+
+def _switched(seed: int, purpose: int, usual: float) -> Job:
+    """A switch acts most near one size of call. Gains add to the rate, less a fee on all calls. Losses compound."""
+    problem, host, rng = _setup(seed, purpose)
+    names = [f"xla_tpu_megascale_feature_{number:02}" for number in range(24)]
+    on = dict(zip(names, (rng.random(len(names)) < 0.25).tolist(), strict=True))
+    flips = {names[at]: not on[names[at]] for at in rng.choice(len(names), 7, replace=False)}  # the first three help
+    floors = np.array([host.floor(case, problem.slices) for case in problem.cases])
+    spent, octaves = floors * [case.calls for case in problem.cases], np.log2([case.bytes for case in problem.cases])
+    near = 1 / (1 + ((octaves[:, None] - rng.choice(octaves, 7)) / rng.uniform(0.7, 2.5, 7)) ** 2)
+    reach = near / np.average(near, axis=0, weights=spent)
+    strength, fee = usual * rng.triangular(0.6, 0.8, 1.6, 7), rng.uniform(0, 0.25, 3)
+
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        row = problem.cases.index(case)
+        active = strength * np.transpose([_holds(space, settings, *flip) for flip in flips.items()])
+        gain, load = active[:, :3] @ (reach[row, :3] * (1 + fee) - fee), active[:, 3:] @ reach[row, 3:]
+        return np.asarray(floors[row] * (1 / (1 + gain) + 0.6 * load * (1 + load / 2)))
+
+    listed = {name: Choices((False, True)) for name in names}
+    job = _assembled(replace(problem, space=listed, baseline=FlagSet({} if seed % 3 == 0 else on)), seconds)
+    return replace(job, best=FlagSet(dict(list(flips.items())[:3])))
 
 
 def switches_benchmark(seed: int) -> Job:
-    """Of 24 switches, three help and four hurt when moved, each on the calls below or above some size.
-
-    One helper gives all its gain only beside another, one that hurts also spoils a helper, and stalls partly coincide.
-    A fifth are on by default, and two baselines in three spell them all out.
-    """
-    problem, _, link = _drawn(seed, 1107)
-    rng = np.random.default_rng([seed, 1108])
-    defaults = {f"xla_tpu_dcn_pass_{number}": bool(rng.random() < 0.2) for number in range(24)}
-    acting = [str(name) for name in rng.permutation(list(defaults))[:7]]
-    cases = sorted(problem.cases, key=lambda case: case.bytes)
-    shares = np.array([case.calls * _bare_seconds(case, problem.slices, link) for case in cases])
-    shares /= shares.sum()
-    effects = np.zeros((len(acting), len(cases)))
-    for effect in effects:  # each reaches at least a third of the step, and moves the whole by 2.5% to 10%
-        order = np.arange(len(cases))[:: rng.choice([-1, 1])]
-        reached = order[shares[order].cumsum() - shares[order] < rng.uniform(1 / 3, 1)]
-        effect[reached] = between(rng, 0.025, 0.1) / shares[reached].sum()
-    alone, spoiled, left = rng.uniform(0.55, 0.85), rng.integers(3), rng.uniform(0.5, 0.8)
-
-    def is_moved(name: str, space: Space, settings: Settings) -> Floats:
-        column = space.columns[name]
-        return np.asarray(settings[:, column] == space.dimensions[column].values.index(not defaults[name]), dtype=float)
-
-    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        moved = np.column_stack([is_moved(name, space, settings) for name in acting])
-        own = moved * effects[:, cases.index(case)]
-        own[:, 0] *= np.where(moved[:, 1], 1, alone)
-        own[:, spoiled] *= np.where(moved[:, 3], left, 1)
-        stalled = np.linalg.norm(own[:, 3:], 1.15, axis=1)
-        return np.asarray(_bare_seconds(case, problem.slices, link) * ((1 - own[:, :3]).prod(axis=1) + stalled))
-
-    space = dict.fromkeys(defaults, Choices((False, True)))
-    job = _job(replace(problem, space=space, baseline=FlagSet(defaults if seed % 3 else {})), seconds)
-    return replace(job, best=FlagSet({name: not defaults[name] for name in acting[:3]}))
+    """Several cases and 24 switches: three help and four hurt. One baseline in three sets none of them."""
+    return _switched(seed, 4, usual=0.118)
 
 
 def switches_step(seed: int) -> Job:
-    """The whole step of `switches_benchmark`, as one steady time."""
-    job = switches_benchmark(seed)
+    """Such switches on a training step, whose one steady time holds the collectives and some compute beside them."""
+    inner = _switched(seed, 5, usual=0.06)
+    compute = 0.15 * float(inner.calls @ inner.seconds(FlagSet()))
 
-    def seconds(space: Space, settings: Settings) -> Floats:
-        return np.asarray(job.calls @ np.array([times(space, settings) for times in job.times.values()]))
+    def step(space: Space, settings: Settings) -> Floats:
+        spent = [case.calls * inner.times[case.name](space, settings) for case in inner.problem.cases]
+        return np.asarray(np.hypot(np.sum(spent, axis=0), compute))
 
-    return Job(replace(job.problem, cases=(STEP,)), {STEP.name: seconds}, best=job.best, steady=True)
+    return replace(inner, problem=replace(inner.problem, cases=WHOLE), times={"job": step}, steady=True)
 
 
 def indifferent(seed: int) -> Job:
-    """No flag matters: in turn a benchmark, one steady step time, and each of those among 24 switches."""
-    problem, _, link = _drawn(seed, 1109)
-    steady = seed % 2 == 1
-    if seed // 2 % 2:
-        problem = replace(switches_benchmark(seed // 4).problem, seed=seed)
-
-    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        return np.full(len(settings), 2.5 if steady else _bare_seconds(case, problem.slices, link))
-
-    return replace(_job(replace(problem, cases=(STEP,)) if steady else problem, seconds), best=FlagSet(), steady=steady)
+    """Every setting is as fast as any other. Odd seeds time one steady step, and every other pair has the switches."""
+    job = switches_benchmark(seed) if seed % 4 >= 2 else ruled(seed)
+    problem = replace(job.problem, cases=WHOLE) if seed % 2 else job.problem
+    usual = dict(zip(job.times, job.seconds(FlagSet()), strict=True), job=job.calls @ job.seconds(FlagSet()))
+    level = _assembled(problem, lambda case, _, settings: np.repeat(usual[case.name], len(settings)))
+    return replace(level, best=FlagSet(), steady=bool(seed % 2))
