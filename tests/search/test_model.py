@@ -231,3 +231,26 @@ def test_flags_that_were_only_changed_together_are_parted():
     both = [{CHUNK: MiB << at % 4, DMA: MiB << at % 3} for at in range(9)]
     history = [Observation(FlagSet(each), {"job": 0.8 if each else 1.0}) for each in [{}, *both, {}]]
     assert len(Search(replace(job.problem, launches=12), None, history).propose().keys() & {CHUNK, DMA}) == 1
+
+
+def test_a_gain_that_no_cold_start_could_explain_costs_no_second_baseline():
+    search, history = drive(problem(), 12)
+    times = [sum(each.seconds.values()) for each in history]
+    assert [bool(each.changes) for each in history] == [False] + [True] * 11
+    assert times[0] == max(times[:9])  # so it was in question when doubts came first
+    assert dict(search.candidate()) == BEST
+
+
+def test_a_size_of_piece_that_suits_some_cases_is_expected_to_suit_another():
+    cases = [replace(REDUCE, name=f"case{at}", bytes=size * MiB) for at, size in enumerate((64, 128, 192))]
+    job = problem(*cases, PERMUTE)
+
+    def seconds(problem, flags):
+        sizes = {case.name: sharding.layout(case, flags, 2).largest_piece for case in problem.cases}
+        return {name: 1 - 0.3 * math.exp(-(math.log2(size / (2 * MiB)) ** 2) / 4) for name, size in sizes.items()}
+
+    launch = launcher(job, seconds)
+    shards = [FlagSet({SHARD: MiB // 2 << at}) for at in range(7) if at != 4]
+    known = Knowledge(job, [launch(changes) for changes in (FlagSet(), *shards)])
+    chunks = np.array([known.space.setting(FlagSet({CHUNK: MiB // 2 << at})) for at in range(7)])
+    assert known.model.likeliest.total_log(chunks).argmin() == 2  # 2 MiB, though no launch has changed the chunks
