@@ -40,7 +40,7 @@ class Row:
 
 HELD_OUT = {
     "ruled": Row(held_out.ruled, 12, 80, 0.01),
-    "sixth-flag": Row(held_out.sixth_flag, 20, 40, 0.015),
+    "sixth-flag": Row(held_out.sixth_flag, 20, 120, 0.015),
     "rough": Row(held_out.rough, 20, 40, 0.04),
     "switches-step": Row(held_out.switches_step, 20, 40, 0.08, switches=True),
     "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
@@ -182,7 +182,8 @@ def compare(name: str, row: Row, seeds: range) -> bool:
         results[method] = lost.mean(), idle.mean()
     most = row.target or results["TPE"][0]
     met = results["mxtune"][0] <= most and (not row.switches or results["mxtune"][1] <= 1)
-    print(f"  baseline  lost {figure(baseline)};  at most {most:.1%}{' and 1 flag' * row.switches}: {said(met)}")
+    untuned = f"{np.median(baseline):.0%} (the median)"
+    print(f"  baseline  lost {untuned};  at most {most:.1%}{' and 1 flag' * row.switches}: {said(met)}")
     return bool(met)
 
 
@@ -256,7 +257,7 @@ def main() -> int:
     parts = {name: (functools.partial(compare, name, row), row.jobs) for name, row in (HELD_OUT | DESIGNED).items()}
     others = {"learning": (learning, 30), "indifferent": (indifference, 36), "speed": (speed, 0)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*parts, *others], default=[*HELD_OUT, *others])
+    parser.add_argument("--only", nargs="+", choices=[*parts, *others], default=[*HELD_OUT, "faint-switches", *others])
     parser.add_argument("--jobs", type=int, help="jobs of each kind, instead of each row's own number")
     options = parser.parse_args()
     met = []
