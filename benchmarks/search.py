@@ -11,7 +11,7 @@ from itertools import compress
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks import search_fabric_jobs, search_jobs, search_link_jobs, search_more_jobs
+from benchmarks import search_fabric_jobs, search_host_jobs, search_jobs, search_link_jobs, search_more_jobs
 from benchmarks import search_held_out as held_out
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
@@ -46,6 +46,9 @@ HELD_OUT = {
     "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
 }
 DESIGNED = {
+    "host": Row(search_host_jobs.ruled, 12, 80, 0.01),
+    "host-sixth-flag": Row(search_host_jobs.sixth_flag, 20, 120, 0.015),
+    "forks": Row(search_host_jobs.rough, 20, 40, 0.04),
     "link": Row(search_link_jobs.ruled, 12, 80, 0.01),
     "link-sixth-flag": Row(search_link_jobs.sixth_flag, 20, 40, 0.015),
     "stages": Row(search_link_jobs.rough, 20, 40, 0.04),

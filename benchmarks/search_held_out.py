@@ -1,246 +1,229 @@
-"""Seeded model jobs of known truth, of kinds that took no part in the search's design.
+"""Model jobs for published figures only. Keep them out of tests, and replace them if the search is tuned on them."""
 
-They are run only to publish figures. Whoever tunes the search on them must move them to the design jobs and write new
-ones here. No test may use them.
-"""
-
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from benchmarks.search_jobs import Job, Times, between
+from benchmarks.search_jobs import Job, between
 from mxtune.flags.flagset import FlagSet, FlagValue
 from mxtune.flags.table import FLAGS
 from mxtune.search.problem import Auto, Choices, Problem
 from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
-from mxtune.units import KiB, MiB
+from mxtune.units import MiB
 from mxtune.workload import Case
 
-ANOTHER_RUN = 700_000  # keeps an earlier run's noise apart from the later one's
-WHOLE = (Case(name="job"),)
-RECIPES = (  # collectives with the MiB of a typical call
-    (("all_reduce", 90), ("permute", 40), ("all_gather", 7), ("all_reduce", 3), ("permute", 9)),  # long context
-    (("reduce_scatter", 110), ("all_gather", 20), ("all_reduce", 1.2), ("all_to_all", 14)),  # a sharded optimiser
-    (("all_reduce", 50), ("all_gather", 4), ("all_reduce", 11), ("reduce_scatter", 17)),  # two contrastive towers
-    (("permute", 100), ("all_to_all", 45), ("all_reduce", 28), ("all_gather", 2), ("reduce_scatter", 8)),  # a teacher
-)
+Costs = dict[str, Floats]  # of one call in each setting: the counts `pieces` and `reads`, and the seconds of `_costs`
+Tweak = Callable[[Costs], Costs]  # the costs that a flag's value changes
+
+EARLIER = 3_100_000  # added to an earlier run's seed, so that its noise is its own
+STEP = (Case(name="job"),)
+SHARES = {"all_reduce": 0.3, "reduce_scatter": 0.2, "all_gather": 0.2, "all_to_all": 0.12, "permute": 0.18}
+RATES = {"net": (5e9, 1.5e10), "dma": (9e9, 2.2e10), "cpu": (8e9, 2.2e10)}  # bytes a second
+DELAYS = {"trip": (6e-5, 3e-4), "post": (6e-6, 7e-5), "setup": (4e-6, 3e-5), "patience": (1.4e-4, 7e-4)}
 
 
-@dataclass(frozen=True)
-class Host:
-    """What one device has of its host, in bytes and seconds."""
-
-    wire: float  # bytes a second to the other slices
-    bus: float  # bytes a second from the device
-    echo: float  # a round trip
-    per_piece: float
-    per_read: float
-    room: float  # the bytes that stay close at hand: in a cache, a socket's buffer or a NIC's queue
-
-    def floor(self, case: Case, slices: int) -> float:
-        return 2 * self.echo + case.sent_bytes(slices) / self.wire
-
-    def scaled(self, **factors: float) -> "Host":
-        return Host(**{name: value * factors.get(name, 1) for name, value in asdict(self).items()})
+def _draw(seed: int, stream: int) -> tuple[np.random.Generator, Problem, dict[str, float]]:
+    """A model whose layers exchange matrices of one width, and the constants of its site."""
+    rng = np.random.default_rng([stream, 3100, seed])
+    slices, width = int(rng.choice([2, 2, 2, 3, 4, 4, 6, 8])), int(rng.choice([3072, 4096, 5120, 7168]))
+    cases: list[Case] = []
+    for op in ("all_reduce", *map(str, rng.choice(list(SHARES), rng.integers(2, 5), p=list(SHARES.values())))):
+        whole = between(rng, 5 * MiB, 220 * MiB)  # a gather's input is one slice's share of it
+        size = 48 * width * round(whole / (slices if op == "all_gather" else 1) / (48 * width))
+        calls = round(between(rng, 1, 3) * (220 * MiB / whole) ** 0.8)
+        cases.append(Case(name=f"layer{len(cases)}_{op}", op=op, bytes=size, calls=calls, dtype="bf16"))
+    site = {name: between(rng, *bounds) for name, bounds in (RATES | DELAYS).items()}
+    return rng, Problem(cases=tuple(cases), slices=slices, seed=seed, own_job=True), site
 
 
-Law = Callable[[Case, int, Host, Floats, Floats, Floats], Floats]  # the last three: pieces, reads, the largest piece
+def _job(problem: Problem, timer: Callable[[Case, Space, Settings], Floats]) -> Job:
+    return Job(problem, {case.name: partial(timer, case) for case in problem.cases}, steady=problem.cases == STEP)
 
 
-def _polled(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
-    """Events queue for one thread, whose load is its work over the call's own time. Replies wait behind pieces."""
-    work = host.per_piece * pieces + host.per_read * reads
-    blocked = np.sqrt(largest * np.minimum(largest, 4 * host.room)) * (2 - 1 / slices)
-    unqueued = host.echo + (case.sent_bytes(slices) + blocked) / host.wire + case.bytes / reads / host.bus
-    half = unqueued / 2 + work
-    return np.asarray(half + np.sqrt(half**2 - unqueued * work))
+def _costs(case: Case, site: Mapping[str, float], space: Space, settings: Settings) -> Costs:
+    """Seconds of the whole call on the network, bus and host; to `post` a piece and `setup` a read; of the `widest`."""
+    pieces, reads, largest = space.layouts(case, settings).T
+    sent = case.sent_bytes(space.problem.slices)
+    work = {"net": sent, "dma": case.bytes, "cpu": sent * (1 if case.reduces else 0.5)}
+    seconds = {name: work[name] / site[name] for name in RATES} | {name: site[name] for name in DELAYS}
+    cut = {"pieces": pieces, "reads": reads, "widest": largest / site["net"]}
+    return cut | {name: np.full(len(settings), value) for name, value in seconds.items()}
 
 
-def _evicted(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
-    """Bytes leave the cache unless used soon after their read. A timer finds finished reads, at its next tick."""
-    read, tick = case.bytes / reads, 3 * host.per_read
-    waiting = read / 2 + largest * (min(slices, 4) if case.reduces else 1)
-    kept = -np.expm1(-3 * host.room / waiting) / (1 + waiting / (24 * host.room))
-    idle = reads * (np.ceil(read / host.bus / tick) * tick - read / host.bus)
-    moving = case.sent_bytes(slices) / host.wire * (1.8 - 0.8 * kept)
-    return np.asarray(host.echo + moving + idle / 2 + host.per_piece * pieces + largest / host.bus)
+def _circulating(c: Costs) -> Floats:
+    """A staging area holds a few reads, which circle among bus, host and network: a closed network of queues."""
+    stations = np.array([c["dma"] + c["setup"] * c["reads"], c["cpu"] + c["post"] * c["pieces"], c["net"]])
+    held = 1.4 + 4 * c["patience"] / (c["dma"] / c["reads"] + c["widest"])
+    flowing = stations.max(axis=0) * (1 - 1 / held) + stations.sum(axis=0) / held
+    return np.asarray(c["trip"] + flowing + 0.5 * c["post"] * c["pieces"] + c["widest"])
 
 
-def _cooled(case: Case, slices: int, host: Host, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
-    """Windows shrink while connections wait for a read, and must grow again. A large piece first asks for a buffer."""
-    sent, gap = case.sent_bytes(slices), case.bytes / reads / host.bus
-    regrown = 0.7 * gap * np.tanh(gap * host.wire / (2 * host.room)) * reads**0.75
-    asked = np.where(largest > host.room, 2 * host.echo * np.cbrt(pieces), 0)
-    drained = sent / host.wire * (largest / (largest + sent)) * 1.5
-    posted = host.per_piece * pieces * (reads / pieces) ** 0.2 + host.per_read * reads
-    return np.asarray(host.echo + sent / host.wire + regrown + asked + drained + posted)
+def _preempted(c: Costs) -> Floats:
+    """The chip's own traffic interrupts a read, which starts over. Pieces are summed in order, after the laggard."""
+    exposure = np.minimum(c["dma"] / c["reads"] / (2 * c["patience"]), 1.5)
+    reading = c["dma"] * np.expm1(exposure) / exposure + 2 * c["setup"] * c["reads"]
+    sending = c["net"] + c["widest"] * np.sqrt(2 * np.log1p(c["pieces"]))
+    return np.asarray(c["trip"] + np.hypot(reading, sending) + 0.3 * c["cpu"] + c["post"] * c["pieces"])
 
 
-LAWS = _polled, _evicted, _cooled
+def _dozing(c: Costs) -> Floats:
+    """A core that waits long for a piece falls asleep and runs slowly after. A read's pieces share the wire evenly."""
+    asleep = 1 / (1 + (c["patience"] / c["widest"]) ** 2)
+    host = c["cpu"] * (0.25 + 0.8 * asleep) + c["post"] * c["pieces"] * (1 + 2 * asleep)
+    ends = (c["dma"] + c["cpu"]) / c["reads"]  # the first read, and the sums of the last, which all fall due at once
+    return np.asarray(c["trip"] + c["net"] + host + ends + c["setup"] * c["reads"])
 
 
-def _setup(seed: int, purpose: int) -> tuple[Problem, Host, np.random.Generator]:
-    """Three or more collectives of a recipe, in rows of the model's width. Each carries a fair part of the bytes."""
-    rng = np.random.default_rng([seed, 2300, purpose])
-    recipe, row = RECIPES[rng.integers(len(RECIPES))], int(rng.choice([36, 56, 64, 80, 104])) * KiB
-    slices, cases = int(rng.choice([2, 3, 4, 5, 8], p=[0.4, 0.1, 0.3, 0.05, 0.15])), []
-    for op, typical in recipe[: rng.integers(3, len(recipe) + 1)]:
-        size = 4 * row * max(1, round(typical * MiB * between(rng, 0.4, 2.2) / (4 * row)))
-        case = Case(name=f"{op}_{len(cases)}", op=op, bytes=size, dtype="f32" if typical < 4 else "bf16")
-        cases.append(replace(case, calls=int(np.ceil(between(rng, 150, 900) * MiB / (case.sent_bytes(slices) + MiB)))))
-    rates = between(rng, 4.5e9, 1.15e10), between(rng, 6e9, 1.8e10)
-    delays = between(rng, 9e-5, 3.5e-4), between(rng, 6e-6, 6e-5), between(rng, 4e-6, 5e-5)
-    host = Host(*rates, *delays, room=between(rng, MiB, 7 * MiB))
-    return Problem(cases=tuple(cases), slices=slices, own_job=True, seed=seed), host, rng
+LAWS = (_circulating, _preempted, _dozing)
 
 
-def _assembled(problem: Problem, seconds: Callable[[Case, Space, Settings], Floats]) -> Job:
-    return Job(problem, times={each.name: partial(seconds, each) for each in problem.cases})
-
-
-def _by_law(problem: Problem, law: Law, host: Host) -> Job:
-    return _assembled(problem, lambda case, space, rows: law(case, problem.slices, host, *space.layouts(case, rows).T))
-
-
-def _holds(space: Space, settings: Settings, name: str, value: FlagValue) -> Floats:
-    """One for each setting that gives the flag this value, else zero."""
-    at = space.columns[name]
-    return np.asarray(space.dimensions[at].matches(FlagSet({name: value}))[settings[:, at]], dtype=float)
+def _lawful(problem: Problem, site: Mapping[str, float], law: Callable[[Costs], Floats]) -> Job:
+    return _job(problem, lambda case, space, settings: law(_costs(case, site, space, settings)))
 
 
 def ruled(seed: int) -> Job:
-    """A case's time is set by its pieces and reads. The law changes with the seed."""
-    problem, host, _ = _setup(seed, 1)
-    return _by_law(problem, LAWS[seed % 3], host)
+    """Times follow the pieces and the reads, by three laws in turn."""
+    _, problem, site = _draw(seed, 0)
+    return _lawful(problem, site, LAWS[seed % len(LAWS)])
 
 
 def ruled_last_month(seed: int) -> Job:
-    """`ruled` on hosts whose constants have since drifted, each by about a fifth."""
-    problem, host, rng = _setup(seed, 1)
-    drift = {name: between(rng, 1.13, 1.28) ** float(rng.choice([-1, 1])) for name in asdict(host)}
-    return _by_law(replace(problem, seed=ANOTHER_RUN + seed), LAWS[seed % 3], host.scaled(**drift))
+    """The same job as `ruled`, when each constant of its site was about a fifth away."""
+    rng, problem, site = _draw(seed, 0)
+    then = {name: value * rng.lognormal(0, 0.2) for name, value in site.items()}
+    return _lawful(replace(problem, seed=seed + EARLIER), then, LAWS[seed % len(LAWS)])
 
 
 def ruled_misleading(seed: int) -> Job:
-    """`ruled` turned over: each case ranks the settings in the opposite order, about the same baseline."""
-    truth = ruled(seed)
+    """The workload of `ruled` with the same baseline times, where whatever is faster there is slower here."""
+    job = ruled(seed)
+    usual = dict(zip(job.times, job.seconds(FlagSet()), strict=True))
 
-    def turned(case: Case, space: Space, settings: Settings) -> Floats:
-        times = truth.times[case.name](space, np.vstack([space.home, settings]))
-        return np.asarray(times[0] * (0.4 + 0.6 * times[0] / times[1:]))
+    def mirrored(case: Case, space: Space, settings: Settings) -> Floats:
+        slower = np.log(job.times[case.name](space, settings) / usual[case.name])
+        return np.asarray(usual[case.name] * (1 - 0.6 * np.tanh(slower / 0.6)))
 
-    return _assembled(replace(truth.problem, seed=ANOTHER_RUN + seed), turned)
+    return _job(replace(job.problem, seed=seed + EARLIER), mirrored)
+
+
+def _extra_flags(gain: float, price: float) -> dict[str, dict[FlagValue, Tweak]]:
+    """What each value of five flags does to the costs. The first value of each is its default."""
+
+    def times(**factors: float) -> Tweak:
+        return lambda c: {name: c[name] * factor for name, factor in factors.items()}
+
+    def hedged(delay: float) -> Tweak:  # a stalled piece is sent again after the delay, but so is one that is only long
+        saved = gain ** (1 / (1 + delay / 4e-3))
+        return lambda c: {"net": c["net"] / saved * (1 + 0.3 / (1 + (delay / (price * c["widest"])) ** 3))}
+
+    def gathered(c: Costs) -> Costs:  # the receiver wakes once for a whole piece, so that a short one waits for a timer
+        return {"net": c["net"] / gain, "post": c["post"] * (1 + price / (1 + c["widest"] / c["patience"]))}
+
+    return {
+        "megascale_eigen_threads_per_device": {  # threads share a piece's sums, and meet after each piece
+            n: times(cpu=(4 / n) ** 0.7, post=(n / 4) ** (price / 4), patience=(n / 4) ** 0.5) for n in (4, 1, 2, 8, 16)
+        },
+        "megascale_grpc_poller": {
+            "epoll": times(),
+            "spin": times(post=1 / price, cpu=gain**2, trip=0.5, net=gain**-0.3),
+            "io_uring": times(setup=price, post=0.7, net=1 / gain),
+            "per_socket": times(post=price, cpu=gain**-2, patience=price),
+        },
+        "megascale_grpc_hedge_delay_us": {delay: hedged(delay * 1e-6) for delay in (64_000, 250, 1000, 4000)},
+        "grpc_enable_rpc_receive_coalescing": {False: times(), True: gathered},
+        "megascale_grpc_record_protection": {
+            "library": times(),
+            "kernel": times(cpu=gain**-2, net=gain**-0.5, widest=price**0.7),
+            "nic": times(cpu=0.5, net=1 / gain, post=2 * price),
+        },
+    }
 
 
 def sixth_flag(seed: int) -> Job:
-    """`ruled` with one more flag: the largest frame, where buffers are placed, or a codec on the wire."""
-    problem, host, rng = _setup(seed, 2)
-    host = host.scaled(per_piece=1.7, per_read=1.7, room=0.6, bus=0.8)  # a busy host, on which such flags get tried
-    law, kind, boon, toll = LAWS[seed % 3], seed // 3 % 3, between(rng, 1.1, 1.4), between(rng, 4, 12)
-    placed: dict[FlagValue, Host] = {
-        "near_nic": host.scaled(wire=boon**1.3, bus=1 / boon**2, per_read=toll),
-        "near_chip": host.scaled(wire=boon**-0.25, bus=boon**2, per_read=1 / toll, room=1 / boon**2),
-        "interleave": host.scaled(room=toll, per_piece=toll**0.5),
-    }
-    name = ("megascale_grpc_max_frame_bytes", "megascale_buffer_placement", "megascale_compress_transfers")[kind]
-    values = ((64 * MiB, 8 * MiB, 2 * MiB, 512 * KiB), ("first_touch", *placed), (False, True))[kind]
-
-    def given(value: FlagValue, case: Case, pieces: Floats, reads: Floats, largest: Floats) -> Floats:
-        own = placed.get(value, host)
-        if kind == 0:  # a frame is cheaper than a piece, but the frames of a piece must be put together again
-            frames = np.ceil(largest / int(value))
-            joining = (boon - 1) * (1 - 1 / frames) * case.sent_bytes(problem.slices) / own.wire / toll
-            return law(case, problem.slices, own, pieces * frames**0.4, reads, largest / frames) + joining
-        if value is True:  # each read starts the coder anew, each piece has its own table, and sums shrink least
-            coded = own.scaled(wire=boon ** (1 if case.reduces else 1.6), per_piece=toll)
-            return law(case, problem.slices, coded, pieces, reads, largest) + own.per_read * toll * reads
-        return law(case, problem.slices, own, pieces, reads, largest)
+    """A job as in `ruled` with one of five more flags, which shifts the balance among its costs."""
+    rng, problem, site = _draw(seed, 1)
+    flags = _extra_flags(gain=between(rng, 1.08, 1.38), price=between(rng, 2.5, 7))
+    name, law = list(flags)[seed % len(flags)], LAWS[seed % len(LAWS)]
 
     def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        cut = space.layouts(case, settings).T
-        return np.asarray(sum(_holds(space, settings, name, value) * given(value, case, *cut) for value in values))
+        costs, column = _costs(case, site, space, settings), space.columns[name]
+        tweaks = [flags[name][value] for value in space.dimensions[column].values if value is not None]
+        return np.asarray(np.choose(settings[:, column], [law(costs | tweak(costs)) for tweak in tweaks]))
 
-    listed = {flag: Auto() for flag in FLAGS} | {name: Choices(values)}
-    return _assembled(replace(problem, space=listed, baseline=FlagSet({name: values[0]})), seconds)
+    entries: dict[str, Auto | Choices] = {**dict.fromkeys(FLAGS, Auto()), name: Choices(tuple(flags[name]))}
+    return _job(replace(problem, space=entries, baseline=FlagSet({name: next(iter(flags[name]))})), seconds)
+
+
+def _crowded(rng: np.random.Generator, away: Floats) -> Floats:
+    """Each flag sizes a buffer that is better large, but all share one pool, which spills in steps."""
+    short = np.logaddexp2(0, -away) @ rng.uniform(0.05, 0.14, 4)
+    filled = np.log2(np.exp2(away) @ rng.dirichlet([3] * 4))
+    return np.asarray(short + rng.uniform(0.05, 0.1) * np.ceil(np.maximum(filled, -1) * 0.8 + rng.uniform(-0.3, 0.3)))
+
+
+def _geared(rng: np.random.Generator, away: Floats) -> Floats:
+    """Neighbouring flags must keep their ratios, and beat against each other. Their common scale matters too."""
+    slips = np.diff(away, axis=1)
+    beats = np.sin(slips * rng.uniform(1.5, 3, 3) + rng.uniform(0, 7, 3)) @ rng.uniform(0.005, 0.018, 3)
+    return np.asarray(np.hypot(slips, 1) @ rng.uniform(0.015, 0.035, 3) + 0.06 * np.abs(away.mean(axis=1)) + beats)
 
 
 def rough(seed: int) -> Job:
-    """Each raw flag costs much on one side of its best value and little on the other, under oblique ripples.
-
-    Pairs of flags choose among code paths, of which each has its own speed and moves a third flag's best value.
-    """
-    problem, host, rng = _setup(seed, 3)
-    flags = len(LAYOUT_FLAGS)
-    sweet, side = rng.uniform(-4.5, 3, flags), rng.choice([-1, 1], flags)  # in doublings from the default
-    forks = [(rng.permutation(flags)[:3], rng.integers(-3, 2, 2), rng.normal(0, 1, (2, 2))) for _ in range(2)]
-
-    def timed(case: Case) -> Times:
-        weights = 0.029 * rng.dirichlet(np.ones(flags)) * flags
-        own, speeds = sweet + rng.normal(0, 0.7, flags), rng.normal(0, 0.024, (len(forks), 2, 2))
-        waves = rng.uniform(-np.pi, np.pi, (flags, 6)) * (rng.random((flags, 6)) < 0.4)
-        phases, base = rng.uniform(0, 2 * np.pi, 6), host.floor(case, problem.slices)
-
-        def seconds(space: Space, settings: Settings) -> Floats:
-            at = np.log2([space.sizes(name, settings) / FLAGS[name].current_default for name in LAYOUT_FLAGS]).T
-            off, factor = at - own, 1 + 0.008 * np.cos(at @ waves + phases).sum(axis=1)
-            for (trio, edges, shifts), speed in zip(forks, speeds, strict=True):
-                path = tuple((at[:, trio[:2]] > edges).T.astype(int))
-                off[:, trio[2]] += shifts[path]
-                factor *= np.exp(speed[path])
-            costs = np.where(off * side > 0, np.abs(off) ** 1.4, 1.5 * np.log1p(off**2 / 3))
-            return np.asarray(base * factor * (1 + costs @ weights))
-
-        return seconds
-
-    return Job(problem, dict(zip((case.name for case in problem.cases), map(timed, problem.cases), strict=True)))
-
-
-def _switched(seed: int, purpose: int, usual: float) -> Job:
-    """A switch acts most near one size of call. Gains add to the rate, less a fee on all calls. Losses compound."""
-    problem, host, rng = _setup(seed, purpose)
-    names = [f"xla_tpu_megascale_feature_{number:02}" for number in range(24)]
-    on = dict(zip(names, (rng.random(len(names)) < 0.25).tolist(), strict=True))
-    flips = {names[at]: not on[names[at]] for at in rng.choice(len(names), 7, replace=False)}  # the first three help
-    floors = np.array([host.floor(case, problem.slices) for case in problem.cases])
-    spent, octaves = floors * [case.calls for case in problem.cases], np.log2([case.bytes for case in problem.cases])
-    near = 1 / (1 + ((octaves[:, None] - rng.choice(octaves, 7)) / rng.uniform(0.7, 2.5, 7)) ** 2)
-    reach = near / np.average(near, axis=0, weights=spent)
-    strength, fee = usual * rng.triangular(0.6, 0.8, 1.6, 7), rng.uniform(0, 0.25, 3)
+    """Every case follows all four raw flags, whatever its collective and its pieces, by two laws in turn."""
+    rng, problem, site = _draw(seed, 2)
+    order, law = [LAYOUT_FLAGS[at] for at in rng.permutation(4)], (_crowded, _geared)[seed % 2]
+    centre = np.log2([FLAGS[name].current_default for name in order]) + rng.uniform(-3.8, 3.5, 4)
+    draws = {case: (centre + rng.normal(0, 0.5, 4), rng.integers(2**32)) for case in problem.cases}
 
     def seconds(case: Case, space: Space, settings: Settings) -> Floats:
-        row = problem.cases.index(case)
-        active = strength * np.transpose([_holds(space, settings, *flip) for flip in flips.items()])
-        gain, load = active[:, :3] @ (reach[row, :3] * (1 + fee) - fee), active[:, 3:] @ reach[row, 3:]
-        return np.asarray(floors[row] * (1 / (1 + gain) + 0.6 * load * (1 + load / 2)))
+        own, key = draws[case]
+        away = np.column_stack([np.log2(space.sizes(name, settings)) for name in order]) - own
+        least = site["trip"] + case.sent_bytes(problem.slices) / site["net"]
+        return np.asarray(least * np.exp(0.68 * law(np.random.default_rng(key), away)))
 
-    listed = {name: Choices((False, True)) for name in names}
-    job = _assembled(replace(problem, space=listed, baseline=FlagSet({} if seed % 3 == 0 else on)), seconds)
-    return replace(job, best=FlagSet(dict(list(flips.items())[:3])))
+    return _job(problem, seconds)
+
+
+def _with_switches(seed: int, stream: int, typical: float) -> Job:
+    """Each acting switch scales the network's, the bus's or the host's part of a call, and the rest a little."""
+    rng, problem, site = _draw(seed, stream)
+    defaults = {f"megascale_option_{letter}": bool(rng.random() < 0.3) for letter in "abcdefghijklmnopqrstuvwx"}
+    acting = [(str(name), not defaults[name]) for name in rng.permutation(list(defaults))[:7]]
+    powers = typical * rng.uniform(0.65, 1.35, 7) * np.repeat([-1, 1], [3, 4])
+    aims = 0.5 + 1.5 * np.eye(3)[rng.integers(3, size=7)]
+    strengths = {case: powers * rng.gamma(5, 0.2, 7) for case in problem.cases}
+
+    def seconds(case: Case, space: Space, settings: Settings) -> Floats:
+        parts = np.array([case.sent_bytes(problem.slices), case.bytes, case.bytes]) / [site[name] for name in RATES]
+        effects = (strengths[case] * parts.sum() / (aims @ parts))[:, None] * aims
+        moved = [settings[:, space.columns[name]] == int(value) for name, value in acting]
+        return np.asarray(site["trip"] + np.exp(np.transpose(moved) @ effects) @ parts)
+
+    entries, baseline = dict.fromkeys(defaults, Choices((False, True))), FlagSet(defaults if seed % 3 else {})
+    return replace(_job(replace(problem, space=entries, baseline=baseline), seconds), best=FlagSet(dict(acting[:3])))
 
 
 def switches_benchmark(seed: int) -> Job:
-    """Several cases and 24 switches: three help and four hurt. One baseline in three sets none of them."""
-    return _switched(seed, 4, usual=0.118)
+    """Several cases among 24 switches, of which three help and four hurt. One baseline in three sets none."""
+    return _with_switches(seed, 3, typical=0.08)
 
 
 def switches_step(seed: int) -> Job:
-    """Such switches on a training step, whose one steady time holds the collectives and some compute beside them."""
-    inner = _switched(seed, 5, usual=0.06)
-    compute = 0.15 * float(inner.calls @ inner.seconds(FlagSet()))
+    """Such switches under one steady step time, of which two fifths are compute."""
+    job = _with_switches(seed, 4, typical=0.09)
+    compute = job.calls @ job.seconds(FlagSet()) * 2 / 3
 
-    def step(space: Space, settings: Settings) -> Floats:
-        spent = [case.calls * inner.times[case.name](space, settings) for case in inner.problem.cases]
-        return np.asarray(np.hypot(np.sum(spent, axis=0), compute))
+    def seconds(space: Space, settings: Settings) -> Floats:
+        return np.asarray(compute + job.calls @ [times(space, settings) for times in job.times.values()])
 
-    return replace(inner, problem=replace(inner.problem, cases=WHOLE), times={"job": step}, steady=True)
+    return Job(replace(job.problem, cases=STEP), {"job": seconds}, best=job.best, steady=True)
 
 
 def indifferent(seed: int) -> Job:
-    """Every setting is as fast as any other. Odd seeds time one steady step, and every other pair has the switches."""
-    job = switches_benchmark(seed) if seed % 4 >= 2 else ruled(seed)
-    problem = replace(job.problem, cases=WHOLE) if seed % 2 else job.problem
-    usual = dict(zip(job.times, job.seconds(FlagSet()), strict=True), job=job.calls @ job.seconds(FlagSet()))
-    level = _assembled(problem, lambda case, _, settings: np.repeat(usual[case.name], len(settings)))
-    return replace(level, best=FlagSet(), steady=bool(seed % 2))
+    """No flag matters. Odd seeds have one steady step time, and two seeds in four have the switches."""
+    problem = (ruled, switches_benchmark)[seed // 2 % 2](seed).problem
+    problem = replace(problem, cases=STEP if seed % 2 else problem.cases)
+    job = _job(problem, lambda case, _, settings: np.full(len(settings), case.bytes / 8e9 or 1.5))
+    return replace(job, best=FlagSet())
