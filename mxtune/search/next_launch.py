@@ -4,17 +4,18 @@ Known winners come first. Most launches then go by the knowledge gradient (Frazi
 
     worth(x) = the least expected time now - the expected least expected time, once x has been launched
 
-Later launches may instead settle one of the `doubts`.
+From half way, a listed value that has run only once gets a second look. The last launches may settle `doubts`.
 """
 
 import numpy as np
 from scipy.special import ndtr
 
-from mxtune.search.doubts import gauging, parting, rechecking, repeating, settling
+from mxtune.search.doubts import HALF_WAY, gauging, parting, rechecking, repeating, settling
 from mxtune.search.knowledge import Knowledge
 from mxtune.search.leads import lead_settings
 from mxtune.search.model.kernels import bell
 from mxtune.search.model.posterior import Posterior
+from mxtune.search.model.shifts import shifting
 from mxtune.search.ranking import FAILURE_PRICE, ranked
 from mxtune.search.screening import screened
 from mxtune.search.space import CUTTING_FLAGS, Floats, Mask, Settings, distinct_rows, generator
@@ -55,7 +56,8 @@ def next_setting(known: Knowledge) -> Settings | None:
     model = known.model.likeliest
     if not len(fresh):
         return repeating(known, model)
-    return screened(known, _probing(known, _most_instructive(known, model, fresh)))
+    setting = _second_look(known, model, fresh)
+    return screened(known, _probing(known, _most_instructive(known, model, fresh) if setting is None else setting))
 
 
 def _may_launch(known: Knowledge, settings: Settings) -> Mask:
@@ -70,6 +72,30 @@ def _is_fresh(known: Knowledge, settings: Settings) -> Mask:
 def _unlike(known: Knowledge, settings: Settings) -> Settings:
     """The first of each that differ in name only."""
     return settings[np.sort(np.unique(known.signatures(settings), return_index=True)[1])]
+
+
+def _second_look(known: Knowledge, model: Posterior, fresh: Settings) -> Settings | None:
+    """The most hopeful setting with a listed value that has run once at most, cold starts apart.
+
+    That launch may have been held up, or had sizes that do not suit the value. The model seldom doubts it enough.
+    """
+    if known.model is None or not HALF_WAY <= len(known.history) / known.problem.launches < LATE:
+        return None
+    columns = shifting(known.space)
+    launched = np.vstack([known.model.warm, known.failed])[:, columns]
+
+    def is_open(settings: Settings) -> Mask:
+        looks = (settings[:, None, columns] == launched).sum(axis=1)
+        return np.asarray((looks < 2).any(axis=1) & (known.risk(settings) < 0.5) & _is_fresh(known, settings))
+
+    best = model.settings[model.total_log(model.settings).argmin()]
+
+    def hope(settings: Settings) -> Floats:
+        mean, deviation = model.against(settings, best)
+        return np.asarray(mean - deviation)
+
+    options = fresh[is_open(fresh)]
+    return np.asarray(ranked(hope, options, is_open, best, model)[0]) if len(options) else None
 
 
 def _most_instructive(known: Knowledge, model: Posterior, fresh: Settings) -> Settings:

@@ -52,7 +52,10 @@ def test_predictions_and_lessons_are_those_of_the_whole_covariance(seed):
     features = kernels.features(settings)
     rows = Terms(kernels, features, features, readings).covariances(hypothesis)[0]
     rows[:-1] += LEVEL_VARIANCE
-    prior, expected = whole(rows, features.shapes(variances)), (features.expected(variances) + logs[0][:, None]).ravel()
+    prior, expected = (
+        whole(rows, hypothesis.shapes(features)[0]),
+        (features.expected(variances) + logs[0][:, None]).ravel(),
+    )
     own, shared = np.split(variances[:, NOISE] + LEAST_NOISE**2, [cases])
     of_a_launch = np.diag(own) + shared
     old = np.tile(np.arange(seen + asked) < seen, cases)

@@ -37,6 +37,7 @@ class Fit:
     doubts: Floats  # the posterior variance of each log variance: (row, term)
     curves: Floats  # their part of the log times: (case, launch)
     tails: Floats  # each timing's variance over the usual: (row, launch)
+    delays: Floats  # how much each launch was held up, in log time
     score: float
 
     def mean_variances(self) -> Floats:
@@ -55,6 +56,8 @@ class Fitter:
 
     def __init__(self, kernels: Kernels, timings: Timings) -> None:
         self._seen = kernels.features(timings.settings, timings.runs)
+        self._readings = kernels.open_readings
+        self._shape_terms = self._seen.sized_terms()[:, None] == np.arange(CURVES.start, CURVES.stop)
         self._logs = timings.logs.T - COLD_DELAY * timings.cold
         self._levels = timings.level_covariance()
         self._rule, raw = Terms(kernels, self._seen, self._seen, kernels.open_readings).one_by_one()
@@ -74,26 +77,27 @@ class Fitter:
             flat = (variances[:, None, RULE] @ self._rule)[:, 0] + variances[:, RULE.stop :] @ self._common
             covariances = add_noise(flat.reshape(rows, launches, launches), noise * tails, self._levels)
             logs = self._logs - self._seen.expected(variances)
-            shapes = self._seen.shapes(variances)
+            shapes = self._seen.sized_shapes(variances, self._readings)
             solution = Solution.of(covariances, logs, shapes)
 
             precisions = solution.precisions()
             found, expected = variances * np.maximum(self._sums(solution.weights, precisions, tails), 0)
             shares = np.array([solution.heights**2, 1 - np.diag(solution.curve_doubts)])
-            found[-1, CURVES], expected[-1, CURVES] = shares.reshape(2, *self._seen.curves.shape[2:]).sum(axis=2)
+            found[-1, CURVES], expected[-1, CURVES] = shares @ self._shape_terms
             if number < OUTLIER_ROUNDS:
                 found[-1] = expected[-1] = 0
             slope, curvature = (found - expected) / 2, (found + expected) / 4
             slope[-1, COSTS], curvature[-1, COSTS] = self._price_slopes(solution, np.sqrt(variances[-1, COSTS]))
             before = moves
             moves, doubts = _step(moves, slope, curvature, prior.groups)
+            delays = noise[-1] * tails[-1] * solution.weights[-1]
             tails = next_tails(solution.weights, np.einsum("rii->ri", precisions), noise, tails)
             variances = np.minimum(prior.variances * np.exp(moves), LARGEST_VARIANCE)
             if number > OUTLIER_ROUNDS and np.abs(moves - before).max() < SETTLED:
                 break
         likelihood = float(solution.log_likelihood(covariances, logs))
         score = likelihood - rarity(tails) - prior.surprise(moves)
-        return Fit(prior, variances, doubts, shapes @ solution.heights, tails, score)
+        return Fit(prior, variances, doubts, shapes @ solution.heights, tails, delays, score)
 
     def _price_slopes(self, solution: Solution, prices: Floats) -> tuple[Floats, Floats]:
         """The slope and curvature for each cost. Costs rise together, so each takes on the others' curvature too."""

@@ -22,7 +22,8 @@ from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
 from mxtune.search.model.costs import log_loads
 from mxtune.search.model.curves import Curves, matern
-from mxtune.search.model.prior import COSTS, CURVES, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS
+from mxtune.search.model.prior import COSTS, CURVES, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS, SHIFTS
+from mxtune.search.model.shifts import Shifts
 from mxtune.search.space import Dimension, Floats, Indices, Mask, Settings, Space
 
 SMOOTH, ROUGH = 4.5, 0.8  # how many doublings of a flag it takes for its effect to change
@@ -44,12 +45,20 @@ class Features:
     ends: Floats  # how near the splits are to their most, and to their fewest: (case, setting, 2)
     bowls: Floats  # each term's prior mean, per unit of its size: (row, term, setting)
     loads: Floats  # see `costs`: (case, cost, setting)
-    curves: Floats  # their shapes: (case, setting, curve, knot)
+    shapes: Floats  # those of the curves, and the traits that a flag may shift: (case, setting, shape)
+    terms: Indices  # each shape's column in the table of variances
+    contrasts: Floats  # see `shifts`: (reading, setting, contrast)
 
-    def shapes(self, variances: Floats) -> Floats:
-        """Each at its curve's size: (case, setting, shape)."""
-        scaled = np.sqrt(variances[..., -1, None, None, CURVES, None]) * self.curves
-        return np.asarray(scaled.reshape(*scaled.shape[:-2], -1))
+    def sized_shapes(self, variances: Floats, readings: Indices) -> Floats:
+        """The curves' shapes, then each trait times each contrast, at their terms' sizes: (case, setting, shape)."""
+        shapes = np.sqrt(variances[..., -1, None, None, :][..., self.terms]) * self.shapes
+        is_trait = self.terms >= SHIFTS.start
+        shifts = shapes[..., is_trait, None] * self.contrasts[readings].sum(axis=-3)[..., None, :, None, :]
+        return np.concatenate([shapes[..., ~is_trait], shifts.reshape(*shapes.shape[:-1], -1)], axis=-1)
+
+    def sized_terms(self) -> Indices:
+        """The term of each of `sized_shapes`."""
+        return np.repeat(self.terms, np.where(self.terms >= SHIFTS.start, self.contrasts.shape[-1], 1))
 
     def expected(self, variances: Floats) -> Floats:
         """Each case's log time before any launch, but for its level: (case, setting)."""
@@ -73,6 +82,10 @@ class Hypotheses:
     readings: Indices  # (hypothesis, flag): see `Kernels`
     noise: Floats  # each timing's variance: (hypothesis, row, launch)
     delays: Floats  # how much each launch was held up, in log time: (hypothesis, launch)
+
+    def shapes(self, features: Features) -> Floats:
+        """(hypothesis, case, setting, shape)."""
+        return features.sized_shapes(self.variances, np.where(self.acting, self.readings, -1))
 
 
 @dataclass(frozen=True)
@@ -109,6 +122,8 @@ class Kernels:
         counts = self._counts(space.pool[:100])
         self._fewest, self._most = counts.min(axis=2, keepdims=True), counts.max(axis=2, keepdims=True)
         self._curves = Curves(space, counts[:2])
+        smooth = [[self.tables[place].smooth for place in places] for places in self.readings]
+        self._shifts = Shifts(space, smooth, self._curves.shapes(counts[:2]))
 
     def features(self, settings: Settings, runs: Indices | None = None) -> Features:
         counts = self._counts(settings)
@@ -121,7 +136,11 @@ class Kernels:
         ends = np.exp(-END_DECAY * np.maximum(from_ends, 0))
         runs = np.zeros(len(settings), dtype=np.intp) if runs is None else runs
         loads = log_loads(self.space.problem, *2**counts)
-        return Features(settings, runs, counts, ends, bowls, loads, self._curves.shapes(counts[:2]))
+        curves = self._curves.shapes(counts[:2])
+        groups = [curves[:, :, 0], curves[:, :, 1], *self._shifts.traits(curves, loads)]
+        terms = np.repeat(np.arange(CURVES.start, CURVES.stop), [each.shape[2] for each in groups])
+        shapes, contrasts = np.concatenate(groups, axis=2), self._shifts.contrasts(settings)
+        return Features(settings, runs, counts, ends, bowls, loads, shapes, terms, contrasts)
 
     def _counts(self, settings: Settings) -> Floats:
         cases = self.space.problem.cases

@@ -31,7 +31,7 @@ class Posterior:
         )
         logs = timings.logs.T - hypotheses.delays[:, None] - seen.expected(hypotheses.variances)
         covariances = add_noise(covariances, hypotheses.noise, timings.level_covariance())
-        self._solution = Solution.of(covariances, logs, seen.shapes(hypotheses.variances))
+        self._solution = Solution.of(covariances, logs, hypotheses.shapes(seen))
 
     def total_log(self, settings: Settings) -> Floats:
         """The expected log of the objective."""
@@ -125,13 +125,13 @@ class Posterior:
     def _means(self, features: Features, covariances: Floats) -> Floats:
         """Each case's expected log seconds: (hypothesis, case, setting)."""
         variances, solution = self.hypotheses.variances, self._solution
-        curves = features.shapes(variances) @ solution.heights[:, None, :, None]
+        curves = self.hypotheses.shapes(features) @ solution.heights[:, None, :, None]
         learnt = (_carried(covariances, solution.weights[..., None]) + curves)[..., 0]
         return np.asarray(self._levels[:, None] + features.expected(variances) + learnt)
 
     def _loose_shapes(self, features: Features, covariances: Floats) -> Floats:
         """How a prediction moves with each height, once the other terms have made up for it where they can."""
-        return features.shapes(self.hypotheses.variances) - _carried(covariances, self._solution.curve_weights)
+        return self.hypotheses.shapes(features) - _carried(covariances, self._solution.curve_weights)
 
     def _covariances(self, left: Features, right: Features) -> Floats:
         return Terms(self._kernels, left, right, self.hypotheses.readings).covariances(self.hypotheses)

@@ -20,6 +20,7 @@ import numpy as np
 from mxtune import sharding
 from mxtune.flags.table import DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.model.costs import PRICES
+from mxtune.search.model.shifts import shifting
 from mxtune.search.space import LAYOUT_FLAGS, RULED_FLAGS, Floats, Space
 from mxtune.workload import Case
 
@@ -46,15 +47,16 @@ RULE_SIZES = {
     "splits, at either end": 0.03,
     "pieces and reads": 0.016,
     "pieces and DMA size": 0.005,
-    "pieces and listed flags": 0.05,
+    "pieces and listed flags": 0.035,
 }
 CURVE_SIZES = {"piece size": 0.1, "read size": 0.06}  # of the network's `curves`
+SHIFT_SIZES = {"by piece size": 0.1, "by read size": 0.06, "for a piece": 0.5, "for a read": 1.0}  # see `shifts`
 RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a rough one, and one that others modify
     "inert": (0.006, 0.0015, 0.001),  # by the rule, the flag cannot touch the case
     "ruled": (0.002, 0.0015, 0.001),  # the rule says all that it does
     "dma": (0.008, 0.002, 0.002),  # the rule counts reads, but their size may matter too
     "unruled": (0.065, 0.025, 0.03),  # the rule does not describe the case
-    "listed": (0.06, 0.02, 0.015),  # the rule does not know the flag
+    "listed": (0.04, 0.015, 0.01),  # the rule does not know the flag
     "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
     "shared": (0.006, 0.0015, 0.001),  # an effect on all cases alike
     "shared-dma": (0.008, 0.002, 0.002),  # the same, of the DMA size
@@ -70,14 +72,17 @@ RULE_TERMS = list(RULE_SIZES)
 NOISE, DRIFT, COLD = range(-len(NUISANCE_SIZES), -1)
 RULE = slice(len(RULE_TERMS))
 COSTS = slice(RULE.stop, RULE.stop + len(PRICES))  # the squares of their prices, in the last row alone
-CURVES = slice(COSTS.stop, COSTS.stop + len(CURVE_SIZES))  # in the last row alone, too
+CURVES = slice(COSTS.stop, COSTS.stop + len(CURVE_SIZES) + len(SHIFT_SIZES))  # in the last row alone, too
+SHIFTS = slice(CURVES.stop - len(SHIFT_SIZES), CURVES.stop)
 RAW = slice(CURVES.stop, NOISE)  # three for each flag
 DISTURBANCES = slice(DRIFT, None)
 PIECE_TERMS = [RULE_TERMS.index("pieces"), RULE_TERMS.index("pieces, in detail")]
 LISTED_TERM = RULE_TERMS.index("pieces and listed flags")  # the last of the rule's
 DMA_TERMS = [term for term in range(LISTED_TERM) if term not in PIECE_TERMS]
 NETWORK = slice(COSTS.start, CURVES.stop)
-PIECE_COSTS = [NETWORK.start + place for place, name in enumerate([*PRICES, *CURVE_SIZES]) if "piece" in name]
+PIECE_COSTS = [
+    NETWORK.start + place for place, name in enumerate(PRICES | CURVE_SIZES | SHIFT_SIZES) if "piece" in name
+]
 DMA_COSTS = [term for term in range(NETWORK.start, NETWORK.stop) if term not in PIECE_COSTS]
 
 IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
@@ -88,6 +93,7 @@ TERM_SPREAD = 1.1  # with the same term of other cases
 FAMILY_SPREAD = 1.4  # with all terms of its role
 COST_SPREAD = 1.8  # for a cost's price, which differs much from one network to another
 CASE_SPREAD = 0.7  # with the other terms of its case, or of its kind
+SHIFT_SPREAD = 1.0  # for a shift, with what the listed flags do otherwise
 NOISE_SPREAD = 1.5  # with all that disturbs a launch, since some jobs are far steadier than a benchmark
 
 
@@ -127,7 +133,9 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
         rule[:] = 0
     if set(space.columns) <= set(RULED_FLAGS):
         rule[:, LISTED_TERM] = 0
-    network = np.outer([False] * len(cases) + [rule.any()], [*PRICES.values(), *CURVE_SIZES.values()])
+    network = np.outer([False] * len(cases) + [rule.any()], list((PRICES | CURVE_SIZES | SHIFT_SIZES).values()))
+    if not shifting(space):
+        network[:, -len(SHIFT_SIZES) :] = 0
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
     variances = np.hstack([rule, network, raw, nuisance]) ** 2
@@ -178,6 +186,9 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
         for term in range(NETWORK.start, NETWORK.stop):
             join(row, term, COST_SPREAD if term < COSTS.stop else CASE_SPREAD, "cost", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")
+        for term in range(SHIFTS.start, SHIFTS.stop):
+            join(row, term, CASE_SPREAD, "shifts")
+            join(row, term, SHIFT_SPREAD, "family", "listed")
         if not shared:
             join(row, NOISE, TERM_SPREAD, "noise")
         if shared or len(roles) == 2:

@@ -74,6 +74,7 @@ class SparseModel:
         self._disturbances, self._levels = timings.disturbances(), timings.level_covariance()
         self._terms = Terms(kernels, self._seen, self._seen, np.arange(len(kernels.tables)))
         self._usual, self._tails = _usual_variances(kernels, fit)
+        self._delays = fit.delays
 
         # Unset, a switch is true or false. Any other flag's default may be none of its listed values.
         dimensions = kernels.space.dimensions
@@ -130,7 +131,12 @@ class SparseModel:
         present |= self._chances == RULE_CHANCE
         present[:, : self._flags + 1] = True  # every flag, and the first other cause, which they all need
         readings = self._drawn_readings(np.tile(np.arange(self._flags), (count, 1)))
-        return CauseChains(present, np.zeros(present.shape), readings)
+        # A chain seldom comes upon a long delay by itself, and would blame it on the flags or on the noise.
+        delayed = len(self._members) + np.flatnonzero(self._delays > MISHAP_DELAY)
+        present[:, delayed] = True
+        scales = np.zeros(present.shape)
+        scales[:, delayed] = 2 * np.log(self._delays[self._delays > MISHAP_DELAY] / MISHAP_DELAY)
+        return CauseChains(present, scales, readings)
 
     def _proposal(self, chains: CauseChains, step: int) -> CauseChains:
         """One change in each chain. Each leaves the prior of scales and readings as it is, so the ratio omits it."""
@@ -205,9 +211,8 @@ class SparseModel:
         hypotheses = self._hypotheses(chains)
         covariances = launch_covariances(self._terms, self._disturbances, hypotheses)
         logs = self._timings.logs.T - hypotheses.delays[:, None] - self._seen.expected(hypotheses.variances)
-        return log_likelihoods(
-            add_noise(covariances, hypotheses.noise, self._levels), logs, self._seen.shapes(hypotheses.variances)
-        )
+        covariances = add_noise(covariances, hypotheses.noise, self._levels)
+        return log_likelihoods(covariances, logs, hypotheses.shapes(self._seen))
 
 
 def _usual_variances(kernels: Kernels, fit: Fit) -> tuple[Floats, Floats]:

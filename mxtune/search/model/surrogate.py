@@ -30,7 +30,8 @@ class Surrogate:
     `unruled` names the cases whose profiles disagreed with the sharding rule. The timings may disagree too: `doubted`
     names the flags that act as the rule does not allow. `rule_trails` says that the raw flags explain all cases better
     than the rule does, which is enough to steer launches, and `rule_fails` that noise alone would not explain them
-    as well. `trusted` numbers the earlier runs in use. `is_final` says that no launch follows.
+    as well. `trusted` numbers the earlier runs in use, and `warm` holds the settings of all launches in use but cold
+    starts. `is_final` says that no launch follows.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Surrogate:
                 self._timings = run.joined(self._timings)
                 self.trusted.append(int(run.runs[0]))
 
+        self.warm = self._timings.settings[~self._timings.cold]
         fitter = Fitter(self._kernels, self._timings)
         ruled = self._best_fit = fitter.fit(prior)
         described = {case.name for case in cases if case.op}
