@@ -39,9 +39,9 @@ class Row:
 
 
 HELD_OUT = {
-    "ruled": Row(held_out.ruled, 12, 80, 0.01),
-    "sixth-flag": Row(held_out.sixth_flag, 20, 120, 0.015),
-    "rough": Row(held_out.rough, 20, 40, 0.04),
+    "ruled": Row(held_out.ruled, 12, 200, 0.01),
+    "sixth-flag": Row(held_out.sixth_flag, 20, 300, 0.015),
+    "rough": Row(held_out.rough, 20, 80, 0.04),
     "switches-step": Row(held_out.switches_step, 20, 40, 0.08, switches=True),
     "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
 }
@@ -241,6 +241,7 @@ def speed(seeds: range) -> bool:
     cases = tuple(Case(name=f"case{at}", op=ops[at % len(ops)], bytes=(at + 1) << 21) for at in range(50))
     rows = {
         "50 cases and 200 launches": (search_jobs.with_cases(Problem(cases=cases, slices=4, on_tpu=True)), 200),
+        "a sixth flag of five values and 17 launches": (search_jobs.sixth_flag(0), 17),
         "24 unset switches, several cases and 17 launches": (search_jobs.switches(0), 17),
         "24 unset switches, one step time and 17 launches": (search_jobs.switches_one_number(0), 17),
     }
