@@ -66,8 +66,7 @@ def test_a_switch_that_is_idle_or_at_its_default_shifts_nothing():
     features = kernels.features(np.array([space.home, space.setting(FlagSet({CODEC: False}))]))
 
     def differs(reading):
-        shapes = features.sized_shapes(variances, np.append(kernels.open_readings[:-1], reading))
-        return not np.allclose(shapes[:, 0], shapes[:, 1])
+        return not np.allclose(*features.sizes(variances, np.append(kernels.open_readings[:-1], reading)))
 
     unknown, false_by_default, true_by_default = kernels.readings[-1]
     assert [differs(each) for each in (unknown, false_by_default, true_by_default, -1)] == [True, False, True, False]

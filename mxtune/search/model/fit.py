@@ -57,7 +57,7 @@ class Fitter:
     def __init__(self, kernels: Kernels, timings: Timings) -> None:
         self._seen = kernels.features(timings.settings, timings.runs)
         self._readings = kernels.open_readings
-        self._shape_terms = self._seen.sized_terms()[:, None] == np.arange(CURVES.start, CURVES.stop)
+        self._shape_terms = self._seen.terms[:, None] == np.arange(CURVES.start, CURVES.stop)
         self._logs = timings.logs.T - COLD_DELAY * timings.cold
         self._levels = timings.level_covariance()
         self._rule, raw = Terms(kernels, self._seen, self._seen, kernels.open_readings).one_by_one()
@@ -77,7 +77,7 @@ class Fitter:
             flat = (variances[:, None, RULE] @ self._rule)[:, 0] + variances[:, RULE.stop :] @ self._common
             covariances = add_noise(flat.reshape(rows, launches, launches), noise * tails, self._levels)
             logs = self._logs - self._seen.expected(variances)
-            shapes = self._seen.sized_shapes(variances, self._readings)
+            shapes = self._seen.sizes(variances, self._readings) * self._seen.shapes
             solution = Solution.of(covariances, logs, shapes)
 
             precisions = solution.precisions()

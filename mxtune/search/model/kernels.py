@@ -45,20 +45,14 @@ class Features:
     ends: Floats  # how near the splits are to their most, and to their fewest: (case, setting, 2)
     bowls: Floats  # each term's prior mean, per unit of its size: (row, term, setting)
     loads: Floats  # see `costs`: (case, cost, setting)
-    shapes: Floats  # those of the curves, and the traits that a flag may shift: (case, setting, shape)
+    shapes: Floats  # those of the curves, then the traits of the shifts: (case, setting, shape)
     terms: Indices  # each shape's column in the table of variances
-    contrasts: Floats  # see `shifts`: (reading, setting, contrast)
+    contrasts: Floats  # see `shifts`: (reading, setting, shape), which is zero for the curves
 
-    def sized_shapes(self, variances: Floats, readings: Indices) -> Floats:
-        """The curves' shapes, then each trait times each contrast, at their terms' sizes: (case, setting, shape)."""
-        shapes = np.sqrt(variances[..., -1, None, None, :][..., self.terms]) * self.shapes
-        is_trait = self.terms >= SHIFTS.start
-        shifts = shapes[..., is_trait, None] * self.contrasts[readings].sum(axis=-3)[..., None, :, None, :]
-        return np.concatenate([shapes[..., ~is_trait], shifts.reshape(*shapes.shape[:-1], -1)], axis=-1)
-
-    def sized_terms(self) -> Indices:
-        """The term of each of `sized_shapes`."""
-        return np.repeat(self.terms, np.where(self.terms >= SHIFTS.start, self.contrasts.shape[-1], 1))
+    def sizes(self, variances: Floats, readings: Indices) -> Floats:
+        """What each shape is multiplied by: its term's size, and for a shift its flag's contrast. (setting, shape)."""
+        contrasts = self.contrasts[readings].sum(axis=-3) + (self.terms < SHIFTS.start)
+        return np.asarray(np.sqrt(variances[..., -1:, :][..., self.terms]) * contrasts)
 
     def expected(self, variances: Floats) -> Floats:
         """Each case's log time before any launch, but for its level: (case, setting)."""
@@ -83,9 +77,13 @@ class Hypotheses:
     noise: Floats  # each timing's variance: (hypothesis, row, launch)
     delays: Floats  # how much each launch was held up, in log time: (hypothesis, launch)
 
+    def sizes(self, features: Features) -> Floats:
+        """Of the shapes: (hypothesis, setting, shape)."""
+        return features.sizes(self.variances, np.where(self.acting, self.readings, -1))
+
     def shapes(self, features: Features) -> Floats:
-        """(hypothesis, case, setting, shape)."""
-        return features.sized_shapes(self.variances, np.where(self.acting, self.readings, -1))
+        """At their sizes: (hypothesis, case, setting, shape)."""
+        return self.sizes(features)[:, None] * features.shapes
 
 
 @dataclass(frozen=True)
@@ -140,6 +138,7 @@ class Kernels:
         groups = [curves[:, :, 0], curves[:, :, 1], *self._shifts.traits(curves, loads)]
         terms = np.repeat(np.arange(CURVES.start, CURVES.stop), [each.shape[2] for each in groups])
         shapes, contrasts = np.concatenate(groups, axis=2), self._shifts.contrasts(settings)
+        contrasts = np.pad(contrasts, [(0, 0), (0, 0), (len(terms) - contrasts.shape[2], 0)])
         return Features(settings, runs, counts, ends, bowls, loads, shapes, terms, contrasts)
 
     def _counts(self, settings: Settings) -> Floats:

@@ -125,8 +125,9 @@ class Posterior:
     def _means(self, features: Features, covariances: Floats) -> Floats:
         """Each case's expected log seconds: (hypothesis, case, setting)."""
         variances, solution = self.hypotheses.variances, self._solution
-        curves = self.hypotheses.shapes(features) @ solution.heights[:, None, :, None]
-        learnt = (_carried(covariances, solution.weights[..., None]) + curves)[..., 0]
+        heights = self.hypotheses.sizes(features) * solution.heights[:, None]
+        curves = (heights.swapaxes(0, 1) @ features.shapes.transpose(1, 2, 0)).transpose(1, 2, 0)
+        learnt = _carried(covariances, solution.weights[..., None])[..., 0] + curves
         return np.asarray(self._levels[:, None] + features.expected(variances) + learnt)
 
     def _loose_shapes(self, features: Features, covariances: Floats) -> Floats:

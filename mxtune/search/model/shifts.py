@@ -14,7 +14,7 @@ from mxtune.search.space import Floats, Settings, Space
 
 BENDS = 2  # of each curve
 LEAST_CONTRAST = 0.02  # a way in which values differ is left out if it has less than this of one value's variance
-MOST_CONTRASTS = 8  # a sweep's launches could not pin down more, so a space with more has no shifts
+MOST_CONTRASTS = 6  # a sweep's launches could not pin down more, so a space with more has no shifts
 
 
 class Shifts:
@@ -38,16 +38,16 @@ class Shifts:
         self._bends = np.linalg.svd(sample - self._centre[:, None], full_matrices=False)[2][:, :BENDS]
 
     def traits(self, curves: Floats, loads: Floats) -> list[Floats]:
-        """In the order of `SHIFT_SIZES`, each (case, setting, trait)."""
+        """In the order of `SHIFT_SIZES`, each (case, setting, shape). A trait has a shape for every contrast."""
         pieces, reads = np.einsum("csnk,nbk->ncsb", curves - self._centre, self._bends)
-        return [pieces, reads, loads[:, 0, :, None], loads[:, 1, :, None]]
+        return [each.repeat(self.width, axis=2) for each in (pieces, reads, loads[:, 0, :, None], loads[:, 1, :, None])]
 
     def contrasts(self, settings: Settings) -> Floats:
-        """(reading, setting, contrast). A reading's are zero, but for its own flag's. The last is an idle flag's."""
+        """(reading, setting, shape). A reading's are zero, but for its own flag's. The last is an idle flag's."""
         found = np.zeros((self._readings + 1, len(settings), self.width))
         for place, (column, table) in self._tables.items():
             found[place] = table[settings[:, column]]
-        return found
+        return np.tile(found, 2 * BENDS + 2)
 
 
 def shifting(space: Space) -> list[int]:
