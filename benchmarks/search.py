@@ -16,7 +16,8 @@ from benchmarks import search_held_out as held_out
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet
-from mxtune.search.problem import EarlierLaunch, EarlierRun, Observation, Problem
+from mxtune.flags.table import FLAGS
+from mxtune.search.problem import Auto, Choices, EarlierLaunch, EarlierRun, Observation, Problem
 from mxtune.search.space import Floats
 from mxtune.search.study import Search
 from mxtune.workload import COLLECTIVES, Case, step_seconds
@@ -239,9 +240,12 @@ def choice_seconds(job: Job, launches: int, sampler: str) -> float:
 def speed(seeds: range) -> bool:
     ops = list(COLLECTIVES)
     cases = tuple(Case(name=f"case{at}", op=ops[at % len(ops)], bytes=(at + 1) << 21) for at in range(50))
+    plain = Problem(cases=cases, slices=4, on_tpu=True)
+    more = {"megascale_listed": Choices(tuple("abcdef")), "megascale_switch": Choices((False, True))}
+    listed = replace(plain, space=dict.fromkeys(FLAGS, Auto()) | more, baseline=FlagSet({"megascale_listed": "a"}))
     rows = {
-        "50 cases and 200 launches": (search_jobs.with_cases(Problem(cases=cases, slices=4, on_tpu=True)), 200),
-        "a sixth flag of five values and 17 launches": (search_jobs.sixth_flag(0), 17),
+        "50 cases and 200 launches": (search_jobs.with_cases(plain), 200),
+        "the same, a flag of six values and an unset switch": (search_jobs.with_cases(listed), 200),
         "24 unset switches, several cases and 17 launches": (search_jobs.switches(0), 17),
         "24 unset switches, one step time and 17 launches": (search_jobs.switches_one_number(0), 17),
     }

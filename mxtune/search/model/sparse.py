@@ -36,8 +36,8 @@ MISHAP_DELAY = 0.15  # the usual delay, as of the first launch on real v6e slice
 MISHAP_DOUBT = 0.25  # a delay's deviation over its mean: so small that no mishap can account for a fast launch
 
 STEPS, STEPS_PER_FLAG = 400, 15  # of each chain
-FEWEST_STEPS = 40  # where there are so many timings that the fit leaves little open
-WORK = 1e7  # the most numbers in the matrices of all steps and chains of a choice: a third of a second
+FEWEST_STEPS = 20  # where there are so many timings that the fit leaves little open
+WORK = 7e6  # the most numbers in the matrices of all steps and chains of a choice: a third of a second
 FIRST_HEAT = 0.4  # the likelihood's power at the start. It rises to 1 by half way
 RESAMPLING_STEPS = 20  # while it rises, poor chains give way to copies of good ones after so many steps
 BURN_IN = 0.6  # the share of the steps before any hypothesis is kept
@@ -104,15 +104,14 @@ class SparseModel:
         launches, cases = self._timings.logs.shape
         count = 24 if cases == 1 else max(2, min(8, 20 // cases))
         shapes = len(self._seen.terms)
-        affordable = effort * WORK / (count * (cases * launches + shapes) * (launches + shapes))
-        steps = round(min(STEPS + STEPS_PER_FLAG * self._flags, max(affordable, FEWEST_STEPS)))
+        affordable = WORK / (count * (cases * launches + shapes) * (launches + shapes))
+        steps = round(min(STEPS + STEPS_PER_FLAG * self._flags, effort * max(affordable, FEWEST_STEPS)))
         count *= effort
         chains = self._start(count)
         likelihoods = self._likelihoods(chains)
         heats = np.minimum(np.geomspace(FIRST_HEAT, 1 / FIRST_HEAT, steps), 1)
-        keep_at = np.linspace(
-            BURN_IN * steps, steps - 1, max(effort * min(KEPT, KEPT_CASES // cases) // count, 1)
-        ).astype(int)
+        wanted = effort * min(KEPT, KEPT_CASES // cases)
+        keep_at = np.linspace(BURN_IN * steps, steps - 1, max(wanted // count, 1)).astype(int)
         kept = chains.take(np.arange(0))
         heat = heats[0]
         for step in range(steps):
