@@ -22,7 +22,7 @@ from mxtune.flags.table import CHUNK_SIZE, DMA_SIZE, FLAGS, PREMAP
 from mxtune.search.leads import public_winner
 from mxtune.search.model.costs import log_loads
 from mxtune.search.model.curves import Curves, matern
-from mxtune.search.model.prior import COSTS, CURVES, DISTURBANCES, LISTED_TERM, RAW, RULE, RULE_TERMS, SHIFTS
+from mxtune.search.model.prior import COSTS, CURVES, DISTURBANCES, LISTED_TERM, RAW, RULE_TERMS, SHIFTS
 from mxtune.search.model.shifts import Shifts
 from mxtune.search.space import Dimension, Floats, Indices, Mask, Settings, Space
 
@@ -163,7 +163,7 @@ class Terms:
         self._columns = np.array([each.column for each in tables])
         self._smooth = np.array([_between(each.smooth, each.column, left, right).ravel() for each in tables])
         self._rough = np.array([_between(each.rough, each.column, left, right).ravel() for each in tables])
-        self._smooth_squared = self._smooth**2
+        self._plain = np.vstack([self._smooth, self._rough, self._smooth**2])
         self._joined = np.flatnonzero(~kernels.listed[self._columns])
         self._log_joined = np.log(np.maximum(self._smooth[self._joined], 1e-30))
         self._rule = self._rule_terms(left, right)
@@ -177,24 +177,20 @@ class Terms:
         used = (hypotheses.readings[:, self._columns] == self._readings) & hypotheses.acting[:, self._columns]
         raw = variances[:, :, RAW].reshape(count, rows, -1, 3)[:, :, self._columns] * used[:, None, :, None]
         smooth, rough, paired = raw.transpose(3, 0, 1, 2).reshape(3, count * rows, -1)
-        total = (smooth @ self._smooth + rough @ self._rough).reshape(count, rows, -1)
-
+        # A listed flag's k times the others' mean is its k times everyone's, less its k squared, over their number.
+        mixed = paired * listed / np.maximum(used.sum(axis=1) - 1, 1).repeat(rows)[:, None]
+        total = (np.hstack([smooth, rough, -mixed]) @ self._plain).reshape(count, rows, -1)
         joint = np.exp(used[:, self._joined] @ self._log_joined)
         total += paired[:, self._joined].sum(axis=1).reshape(count, rows, 1) * joint[:, None]
-        if listed.any():  # a flag's k times the others' is its k times everyone's, less its k squared
-            paired, everyone = paired * listed, used @ self._smooth
-            interactions = (paired @ self._smooth).reshape(total.shape) * everyone[:, None]
-            interactions -= (paired @ self._smooth_squared).reshape(total.shape)
-            total += interactions / np.maximum(used.sum(axis=1) - 1, 1)[:, None, None]
+        if listed.any():
+            total += (mixed @ self._smooth).reshape(total.shape) * (used @ self._smooth)[:, None]
 
-        cases = self._kernels.ruled_cases
-        if len(cases):
-            sizes = variances[:, cases, RULE].transpose(1, 0, 2)
-            total[:, cases] += (sizes[:, :, :LISTED_TERM] @ self._rule[:, :LISTED_TERM]).transpose(1, 0, 2)
-        if len(cases) and listed.any():
-            movers = used * listed
-            mean = movers @ self._smooth / np.maximum(movers.sum(axis=1, keepdims=True), 1)
-            total[:, cases] += variances[:, cases, LISTED_TERM, None] * self._rule[:, LISTED_TERM] * mean[:, None]
+        movers = used * listed
+        mean = movers @ self._smooth / np.maximum(movers.sum(axis=1, keepdims=True), 1)
+        for case, terms in zip(self._kernels.ruled_cases, self._rule, strict=True):  # in turn, to stay in the cache
+            total[:, case] += variances[:, case, :LISTED_TERM] @ terms[:LISTED_TERM]
+            if listed.any():
+                total[:, case] += variances[:, case, LISTED_TERM, None] * terms[LISTED_TERM] * mean
         total *= self._kinship
         return np.asarray(total.reshape(count, rows, *self._shape))
 
