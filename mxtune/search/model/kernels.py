@@ -185,11 +185,13 @@ class Terms:
         if listed.any():
             total += (mixed @ self._smooth).reshape(total.shape) * (used @ self._smooth)[:, None]
 
-        movers = used * listed
-        mean = movers @ self._smooth / np.maximum(movers.sum(axis=1, keepdims=True), 1)
-        for case, terms in zip(self._kernels.ruled_cases, self._rule, strict=True):  # in turn, to stay in the cache
+        ruled = list(zip(self._kernels.ruled_cases, self._rule, strict=True))
+        for case, terms in ruled:  # in turn, to stay in the cache
             total[:, case] += variances[:, case, :LISTED_TERM] @ terms[:LISTED_TERM]
-            if listed.any():
+        if ruled and listed.any():
+            movers = used * listed
+            mean = movers @ self._smooth / np.maximum(movers.sum(axis=1, keepdims=True), 1)
+            for case, terms in ruled:
                 total[:, case] += variances[:, case, LISTED_TERM, None] * terms[LISTED_TERM] * mean
         total *= self._kinship
         return np.asarray(total.reshape(count, rows, *self._shape))

@@ -100,7 +100,7 @@ class SparseModel:
         self._tries = tries / tries.sum()
 
     def draw(self, effort: int = 1) -> Hypotheses:
-        """The chains run side by side, and fewer of them where each step costs more. `effort` multiplies the work."""
+        """The chains run side by side, fewer where a step costs more. `effort` multiplies them and their budget."""
         launches, cases = self._timings.logs.shape
         count = 24 if cases == 1 else max(2, min(8, 20 // cases))
         shapes = len(self._seen.terms)
