@@ -69,6 +69,8 @@ DESIGNED = {
     "starved": Row(search_jobs.starved, 16, 20, 0.015),
     "starved-silently": Row(search_jobs.starved_silently, 16, 20, 0.015),
     "channels": Row(search_jobs.sixth_flag, 20, 20, 0.015),
+    "even-flag": Row(search_jobs.even_flag, 20, 36),
+    "idle-flag": Row(search_jobs.idle_flag, 20, 36),
     "simulated-tpu": Row(search_jobs.simulated_tpu, 12, 20),
     "bumpy": Row(search_jobs.rough, 20, 20, 0.04),
     "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20, 20),

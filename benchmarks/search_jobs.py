@@ -25,6 +25,7 @@ Times = Callable[[Space, Settings], Floats]  # one case's true seconds in each s
 Law = Callable[[Floats, Floats, Floats], Floats]  # seconds from pieces, DMA size and a factor on the cost of a piece
 
 CHANNELS = "megascale_grpc_num_channels"
+EXTRA = "megascale_extra"
 
 
 class Noise:
@@ -275,6 +276,24 @@ def sixth_flag(seed: int) -> Job:
 
     space = {**dict.fromkeys(FLAGS, Auto()), name: Choices(values)}
     return Job(replace(problem, space=space, seed=seed), {case.name: timed(case) for case in problem.cases})
+
+
+def even_flag(seed: int, gain: float = 0.08) -> Job:
+    """A sixth flag saves the same share of every case's time, so that no case shows it against another."""
+    job, values = ruled(seed), ((False, True), ("a", "b", "c"), (1, 2, 4, 8))[seed // len(LAWS) % 3]
+
+    def sped(times: Times) -> Times:
+        return lambda space, settings: (
+            times(space, settings) * (1 - gain * settings[:, space.columns[EXTRA]] / (len(values) - 1))
+        )
+
+    space = {**dict.fromkeys(FLAGS, Auto()), EXTRA: Choices(values)}
+    problem = replace(job.problem, space=space, baseline=FlagSet({EXTRA: values[0]}))
+    return Job(problem, {name: sped(times) for name, times in job.times.items()})
+
+
+def idle_flag(seed: int) -> Job:
+    return even_flag(seed, gain=0)
 
 
 def simulated_tpu(seed: int) -> Job:

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks import search_jobs
+from benchmarks.search import METHODS
 from mxtune import sharding
 from mxtune.flags.flagset import FlagSet
 from mxtune.search.knowledge import Knowledge
@@ -34,6 +36,12 @@ def test_a_value_whose_first_launch_was_held_up_still_wins(seed):
         return Observation(changes, {name: factor * each for name, each in bowl(job, changes).items()})
 
     assert drive(job, 20, launch)[0].candidate().get(CODEC) == "tight"
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(0.12, {5, 6}), (0, {0, 1})])
+def test_a_flag_that_leaves_the_ratios_of_the_cases_as_they_were_is_judged_by_its_gain(gain, kept):
+    candidates = [METHODS["mxtune"](search_jobs.even_flag(seed, gain), 16) for seed in range(6)]
+    assert sum(search_jobs.EXTRA in each for each in candidates) in kept
 
 
 def test_a_value_that_crashes_gets_no_second_look():

@@ -86,6 +86,7 @@ PIECE_COSTS = [
 DMA_COSTS = [term for term in range(NETWORK.start, NETWORK.stop) if term not in PIECE_COSTS]
 
 IDLE_WEIGHT = 0.25  # so 3 of 24 flags are expected to act. In the one public sweep on v6e, none of 35 did
+ALIKE_SHARE = 0.4  # of the flags that act, those that move all cases alike: a judgement
 
 # How far the fit may move a log variance...
 OWN_SPREAD = 1.0  # alone

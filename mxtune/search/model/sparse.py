@@ -7,8 +7,13 @@ or has a size, and a term's variance follows from the causes that it belongs to:
     scale ~ Normal(0, spread^2)       present ~ Bernoulli(chance)
 
 The n flags that the sharding rule does not know share one unknown chance, Beta(1, 1 + IDLE_WEIGHT x n). So only
-a few are expected to act, and the more prove idle, the more proof the next one needs. Metropolis chains draw from the
-posterior. The effects themselves are integrated out exactly.
+a few are expected to act, and the more prove idle, the more proof the next one needs.
+
+Such a flag may also move all cases *alike*, and then has its shared terms alone. Cases are timed far more closely
+against each other than launches are. Without that account, a flag that leaves their ratios as they were would be taken
+for idle, however much it gained.
+
+Metropolis chains draw from the posterior. The effects themselves are integrated out exactly.
 """
 
 from dataclasses import dataclass
@@ -61,6 +66,7 @@ class CauseChains(Rows):
     present: Mask  # (chain, cause)
     scales: Floats  # (chain, cause)
     readings: Indices  # (chain, flag)
+    alike: Mask  # (chain, flag)
 
 
 class SparseModel:
@@ -82,8 +88,9 @@ class SparseModel:
         readings = [places[-2:] if each.is_switch else places for each, places in pairs]
         self._first_readings = np.array([places[0] for places in readings])
         self._reading_counts = np.array([len(places) for places in readings])
+        self._alike_chances = prior.ALIKE_SHARE * _unruled(kernels) * (timings.logs.shape[1] > 1)
         self._moves = ["flip", "resize", "flip", "swap", "flip", "noise", "resize"]
-        if self._reading_counts.max() > 1:
+        if self._reading_counts.max() > 1 or self._alike_chances.any():
             self._moves.append("reread")
 
         self._flags = len(dimensions)
@@ -132,16 +139,17 @@ class SparseModel:
         present = self._rng.random((count, len(self._chances))) < self._chances
         present |= self._chances == RULE_CHANCE
         present[:, : self._flags + 1] = True  # every flag, and the first other cause, which they all need
-        readings = self._drawn_readings(np.tile(np.arange(self._flags), (count, 1)))
+        flags = np.tile(np.arange(self._flags), (count, 1))
+        readings = self._drawn_readings(flags)
         # A chain seldom comes upon a long delay by itself, and would blame it on the flags or on the noise.
         delayed = len(self._members) + np.flatnonzero(self._delays > MISHAP_DELAY)
         present[:, delayed] = True
         scales = np.zeros(present.shape)
         scales[:, delayed] = 2 * np.log(self._delays[self._delays > MISHAP_DELAY] / MISHAP_DELAY)
-        return CauseChains(present, scales, readings)
+        return CauseChains(present, scales, readings, self._drawn_alike(flags))
 
     def _proposal(self, chains: CauseChains, step: int) -> CauseChains:
-        """One change in each chain. Each leaves the prior of scales and readings as it is, so the ratio omits it."""
+        """One change in each chain. It keeps to the prior of all but `present`, so the ratio omits the rest."""
         rng, each = self._rng, np.arange(len(chains.present))
         new = chains.take(each)
         move = self._moves[step % len(self._moves)]
@@ -173,10 +181,16 @@ class SparseModel:
         return np.asarray((self._rng.random(acting.shape) + acting).argmax(axis=1))
 
     def _reread(self, chains: CauseChains, causes: Indices) -> None:
-        """Draw a fresh reading for each chain's cause, if that is a flag."""
+        """If a chain's cause is a flag, draw anew its reading and whether it moves all cases alike."""
         each = np.flatnonzero(causes < self._flags)
         flags = causes[each]
         chains.readings[each, flags] = self._drawn_readings(flags)
+        chains.alike[each, flags] = self._drawn_alike(flags)
+
+    def _drawn_alike(self, flags: Indices) -> Mask:
+        if not self._alike_chances.any():  # so a seed's other draws are the same with and without this account
+            return np.zeros(flags.shape, dtype=bool)
+        return np.asarray(self._rng.random(flags.shape) < self._alike_chances[flags])
 
     def _drawn_readings(self, flags: Indices) -> Indices:
         """From their prior, in which a flag's readings are equally likely, but for a step."""
@@ -198,6 +212,7 @@ class SparseModel:
         factors = whole * np.exp(scales @ self._members)
         factors = factors.reshape(count, *self._usual.shape)
         variances = self._usual * factors
+        variances[:, :-1, prior.RAW] *= ~chains.alike.repeat(3, axis=1)[:, None]
         # A step has no curve, so its whole size goes to the rough term, which is not expected to have one.
         smooth, rough = (variances[:, :, prior.RAW][:, :, kind::3] for kind in (0, 1))
         is_step = self._is_step[chains.readings]
@@ -260,6 +275,7 @@ def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
         Cause(terms(every, slice(prior.NOISE))),
         Cause(terms(every, prior.PIECE_TERMS + prior.PIECE_COSTS), RULE_CHANCE),
         Cause(terms(cases, prior.LISTED_TERM)),
+        Cause(terms(shared, prior.SHIFTS)),
         Cause(terms(every, raw[2::3])),  # flags interact
         Cause(terms(every, prior.COLD)),
         Cause(terms(shared, prior.DRIFT)),

@@ -17,7 +17,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import logit
 
-from mxtune.search.model.prior import IDLE_WEIGHT
+from mxtune.search.model.prior import ALIKE_SHARE, IDLE_WEIGHT
 from mxtune.search.model.reach import drawn_reach
 from mxtune.search.model.rows import Rows, drawn_place, resampled
 from mxtune.search.model.solution import LEAST_NOISE
@@ -25,8 +25,7 @@ from mxtune.search.model.timings import Timings
 from mxtune.search.space import Floats, Indices, Mask
 
 IDLE, ALIKE, VARIED = range(3)
-ALIKE_SHARE = 0.4  # of the switches that act: a judgement
-ALIKE_OWN = 0.1  # the variance of such a switch's own effects, over that of its shared one
+ALIKE_OWN = 0.1  # the variance of an alike switch's own effects, over that of its shared one
 # The usual size, and the spread of its log, of: a shared effect, a case's own, a launch's noise, and a case's noise.
 SIZES = np.array([0.04, 0.025, 0.03, 0.012])
 SPREADS = np.array([0.7, 0.8, 1.3, 0.8])
