@@ -14,8 +14,9 @@ from mxtune.search.space import LAYOUT_FLAGS, Floats, Settings, Space
 from mxtune.units import KiB, MiB
 from mxtune.workload import COLLECTIVES, Case
 
-BURDEN = 1.0  # scales all that a transfer takes beyond its bytes at the line rate
-RELIEF = 0.14  # the standard deviation of a rough case's log time over the settings
+BURDEN = 1.7  # scales all that a transfer takes beyond its bytes at the line rate
+RELIEF = 0.1  # scales a rough case's delay, of which the overlap with the wire hides the first part
+DRAWS = 8  # a terrain is the one of so many that suits the defaults least
 
 
 def _problem(rng: np.random.Generator, seed: int) -> Problem:
@@ -76,10 +77,9 @@ def _huge_pages(t: Transfer, on: FlagValue, boon: float, toll: float) -> Transfe
     return replace(t, span=t.span * toll, fetch=t.fetch * toll, wire=t.wire / boon**0.5) if on else t
 
 
-def _stripes(t: Transfer, count: FlagValue, boon: float, toll: float) -> Transfer:
+def _stripes(t: Transfer, n: FlagValue, boon: float, toll: float) -> Transfer:
     """A piece is striped over several paths, which evens their load. Each stripe is posted by itself."""
-    ways = float(count)
-    return replace(t, piece=t.piece / ways, pieces=t.pieces * ways, wire=t.wire / boon ** (1.3 - 1.3 / ways**0.5))
+    return replace(t, piece=t.piece / int(n), pieces=t.pieces * int(n), wire=t.wire / boon ** (1 - 1 / int(n)))
 
 
 def _traffic_class(t: Transfer, word: FlagValue, boon: float, toll: float) -> Transfer:
@@ -118,7 +118,7 @@ def sixth_flag(seed: int) -> Job:
     problem, law, (name, values, effect) = _problem(rng, seed), LAWS[seed % len(LAWS)], EXTRAS[seed % len(EXTRAS)]
     rate, trip, span = between(rng, 5e9, 1.4e10), between(rng, 8e-5, 3e-4), between(rng, 8e-5, 1.5e-3)
     post, fetch = between(rng, 5e-6, 9e-5), between(rng, 5e-6, 8e-5)
-    boon, toll = between(rng, 1.03, 1.25), between(rng, 3, 8)
+    boon, toll = between(rng, 1.06, 1.35), between(rng, 4, 10)
 
     def seconds(case: Case, space: Space, settings: Settings) -> Floats:
         pieces, reads, largest = space.layouts(case, settings).T
@@ -180,20 +180,21 @@ def rough(seed: int) -> Job:
     cells = np.indices(shape).reshape(len(shape), -1).T
     sizes = dict(zip(LAYOUT_FLAGS, (lows << cells).T, strict=True))
     allowed = sizes[SHARD_SIZE.name] >= SHARD_TO_THRESHOLD * sizes[THRESHOLD.name]
+    home = np.all([sizes[name] == FLAGS[name].current_default for name in LAYOUT_FLAGS], axis=0)
     at = (cells - cells[allowed].mean(axis=0)) / 4  # about -1 to 1
 
     def drawn() -> Floats:
-        heights = terrain(rng, at)
+        levels = [(raw - raw[allowed].mean()) / raw[allowed].std() for raw in (terrain(rng, at) for _ in range(DRAWS))]
         bumps = sum(rng.normal(0, 0.13, count)[cells[:, flag]] for flag, count in enumerate(shape))
-        return np.asarray((heights - heights[allowed].mean()) / heights[allowed].std() + bumps).reshape(shape)
+        return np.asarray(max(levels, key=lambda each: each[home].item()) + bumps).reshape(shape)
 
     kinship, shared = (1, 0.8, 0.45, 0)[seed % 4], drawn()
     reliefs = {case: kinship**0.5 * shared + (1 - kinship) ** 0.5 * drawn() for case in problem.cases}
-    depths = {case: RELIEF * between(rng, 0.7, 1.4) for case in problem.cases}
+    depths = {case: RELIEF * between(rng, 0.5, 2) for case in problem.cases}
 
     def seconds(case: Case, space: Space, settings: Settings) -> Floats:
         steps = np.log2([space.sizes(name, settings) for name in LAYOUT_FLAGS] / lows[:, None]).round().astype(int)
         usual = 3e-4 + case.sent_bytes(problem.slices) / 7e9
-        return np.asarray(usual * np.exp(depths[case] * reliefs[case][tuple(steps)]))
+        return np.asarray(usual * (1 + depths[case] * np.logaddexp(0, 2 * reliefs[case][tuple(steps)] - 1)))
 
     return Job(problem, {case.name: partial(seconds, case) for case in problem.cases})
