@@ -29,6 +29,7 @@ Role = Literal[
     "ruled",
     "dma",
     "unruled",
+    "differing",
     "listed",
     "packed",
     "shared",
@@ -56,11 +57,12 @@ RAW_SIZES: dict[Role, tuple[float, float, float]] = {  # a smooth effect, a roug
     "ruled": (0.002, 0.0015, 0.001),  # the rule says all that it does
     "dma": (0.008, 0.002, 0.002),  # the rule counts reads, but their size may matter too
     "unruled": (0.065, 0.025, 0.03),  # the rule does not describe the case
+    "differing": (0.035, 0.014, 0.016),  # nor any other case: this is how it differs from what they share
     "listed": (0.04, 0.015, 0.01),  # the rule does not know the flag
     "packed": (0.04, 0.015, 0.06),  # nor this one, which may need others of its pack
     "shared": (0.006, 0.0015, 0.001),  # an effect on all cases alike
     "shared-dma": (0.008, 0.002, 0.002),  # the same, of the DMA size
-    "shared-unruled": (0.05, 0.005, 0.012),  # the same, where the rule is not believed
+    "shared-unruled": (0.06, 0.012, 0.02),  # the same, where the rule is not believed
     "shared-listed": (0.05, 0.015, 0.01),  # the same, of a flag that the rule does not know
     "premap": (0.1, 0.1, 0.005),  # too small a pool is a cliff
 }
@@ -95,6 +97,7 @@ FAMILY_SPREAD = 1.4  # with all terms of its role
 COST_SPREAD = 1.8  # for a cost's price, which differs much from one network to another
 CASE_SPREAD = 0.7  # with the other terms of its case, or of its kind
 SHIFT_SPREAD = 1.0  # for a shift, with what the listed flags do otherwise
+LIKENESS_SPREAD = 2.5  # with all that tells `differing` cases apart, since they may be unrelated or all but alike
 NOISE_SPREAD = 1.5  # with all that disturbs a launch, since some jobs are far steadier than a benchmark
 
 
@@ -126,9 +129,10 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     """`unruled` names the cases for which the sharding rule is not believed."""
     cases = space.problem.cases
     packed = {space.dimensions[column].name for column in space.members}
-    roles = [[_role(name, case, case.name in unruled, packed) for name in space.columns] for case in cases]
-    roles.append([_shared_role(name, bool(unruled)) for name in space.columns])
     is_ruled = [case.op is not None and case.name not in unruled for case in cases]
+    free: Role = "unruled" if any(is_ruled) or len(cases) == 1 else "differing"
+    roles = [[_role(name, case, case.name in unruled, free, packed) for name in space.columns] for case in cases]
+    roles.append([_shared_role(name, bool(unruled) or free == "differing") for name in space.columns])
     rule = np.outer([*is_ruled, False], list(RULE_SIZES.values()))
     if not set(space.columns) & set(LAYOUT_FLAGS):
         rule[:] = 0
@@ -143,13 +147,14 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     return Prior(roles, variances, _groups(roles, variances.shape))
 
 
-def _role(name: str, case: Case, unruled: bool, packed: Collection[str]) -> Role:
+def _role(name: str, case: Case, unruled: bool, free: Role, packed: Collection[str]) -> Role:
+    """`free` is the role of a size in a case that the rule does not describe."""
     if name == PREMAP.name:
         return "premap"
     if name not in LAYOUT_FLAGS:
         return "packed" if name in packed else "listed"
     if case.op is None or unruled:
-        return "unruled"
+        return free
     if name == DMA_SIZE.name:
         return "dma"
     return "ruled" if FLAGS[name] in sharding.flags_that_act(case) else "inert"
@@ -184,6 +189,8 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
                 join(row, term, TERM_SPREAD, "flag", column, shared)
                 join(row, term, FAMILY_SPREAD, "family", "broken" if role in ("inert", "ruled") else role)
                 join(row, term, CASE_SPREAD, "kind", kind)
+                if role == "differing":
+                    join(row, term, LIKENESS_SPREAD, "likeness")
         for term in range(NETWORK.start, NETWORK.stop):
             join(row, term, COST_SPREAD if term < COSTS.stop else CASE_SPREAD, "cost", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")

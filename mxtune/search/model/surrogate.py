@@ -18,7 +18,6 @@ MOST_LAUNCHES = 150  # that are modelled, of one case. The work grows as cases x
 EARLIER_LAUNCHES = 20  # the most that are taken from one earlier run
 LIKENESS_ODDS = 1.0  # the log odds that an earlier run is like this one, since its user thinks so
 DOUBTED = 0.025  # a raw effect this large, where the rule allows none, discredits the rule for that flag
-RULE_ODDS = 2.0  # the log odds that no flag matters, against that they act and the sharding rule is wrong
 RULE_TRIAL = 3  # launches before the rule is judged
 FINAL_EFFORT = 3  # the candidate has so many times a choice's chains: a few that stick could cost it its gain
 PLENTY = 1000  # so many timings outweigh any prior, and a second is not worth fitting
@@ -67,7 +66,7 @@ class Surrogate:
             self._best_fit = max(ruled, fitter.fit(make_prior(space, described)), key=lambda fit: fit.score)
         self.doubted = _doubted(space, ruled)
         self.rule_trails = self._best_fit is not ruled
-        self.rule_fails = self.rule_trails and self._best_fit.score > fitter.fit(prior.indifferent()).score + RULE_ODDS
+        self.rule_fails = self.rule_trails and self._best_fit.score > fitter.fit(prior.indifferent()).score
         self._fit = self._best_fit if self.rule_fails else ruled
 
     @cached_property
