@@ -73,6 +73,7 @@ DESIGNED = {
     "idle-flag": Row(search_jobs.idle_flag, 20, 36),
     "simulated-tpu": Row(search_jobs.simulated_tpu, 12, 20),
     "bumpy": Row(search_jobs.rough, 20, 20, 0.04),
+    "bumpy-alike": Row(search_jobs.rough_alike, 20, 40),
     "inert-flag-acts": Row(search_jobs.one_inert_flag_acts, 20, 20),
     "one-number": Row(search_jobs.one_number, 20, 20),
     "crashing": Row(search_jobs.crashing, 16, 20),

@@ -340,6 +340,13 @@ def rough(seed: int) -> Job:
     return Job(replace(problem, cases=cases, seed=seed), {case.name: timed() for case in cases})
 
 
+def rough_alike(seed: int) -> Job:
+    """All cases follow one rough law, so that none shows it against another. Odd seeds name no collectives."""
+    job = rough(seed)
+    cases = tuple(Case(name=case.name) if seed % 2 else case for case in job.problem.cases)
+    return Job(replace(job.problem, cases=cases), dict.fromkeys(job.times, job.times["case0"]))
+
+
 def one_inert_flag_acts(seed: int) -> Job:
     """The rule holds, but chunk size moves every case though none is a permute."""
     job, rng = ruled(seed), np.random.default_rng([seed, 5])

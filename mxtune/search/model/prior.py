@@ -106,6 +106,7 @@ class Prior:
     roles: list[list[Role]]  # (row, dimension)
     variances: Floats  # (row, term)
     groups: Floats  # (row x term, group): how far each log variance moves with each group
+    has_rule: bool  # whether the sharding rule is believed of any case
 
     def indifferent(self) -> "Prior":
         """That no flag matters."""
@@ -144,7 +145,7 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     raw = [[size for role in row for size in RAW_SIZES[role]] for row in roles]
     nuisance = np.repeat(np.array(list(NUISANCE_SIZES.values())).T, [len(cases), 1], axis=0)
     variances = np.hstack([rule, network, raw, nuisance]) ** 2
-    return Prior(roles, variances, _groups(roles, variances.shape))
+    return Prior(roles, variances, _groups(roles, variances.shape), any(is_ruled))
 
 
 def _role(name: str, case: Case, unruled: bool, free: Role, packed: Collection[str]) -> Role:

@@ -88,15 +88,15 @@ class SparseModel:
         readings = [places[-2:] if each.is_switch else places for each, places in pairs]
         self._first_readings = np.array([places[0] for places in readings])
         self._reading_counts = np.array([len(places) for places in readings])
-        self._alike_chances = prior.ALIKE_SHARE * _unruled(kernels) * (timings.logs.shape[1] > 1)
+        self._alike_chances = prior.ALIKE_SHARE * _unruled(kernels, fit) * (timings.logs.shape[1] > 1)
         self._moves = ["flip", "resize", "flip", "swap", "flip", "noise", "resize"]
         if self._reading_counts.max() > 1 or self._alike_chances.any():
             self._moves.append("reread")
 
         self._flags = len(dimensions)
         self._listed = np.flatnonzero(kernels.listed)
-        causes = [_flag_cause(kernels, self._usual, column) for column in range(self._flags)]
-        causes += _other_causes(kernels, self._usual)
+        causes = [_flag_cause(kernels, fit, column) for column in range(self._flags)]
+        causes += _other_causes(kernels, fit, self._usual)
         self._members = np.array([cause.terms.ravel() for cause in causes], dtype=float)
         mishaps = timings.mishap_chances()
         self._chances = np.append([cause.chance for cause in causes], mishaps)
@@ -235,7 +235,7 @@ class SparseModel:
 def _usual_variances(kernels: Kernels, fit: Fit) -> tuple[Floats, Floats]:
     """The fit's variances and tails, but for those that it cannot know while it takes every flag to act."""
     usual, tails = fit.variances.copy(), fit.tails.copy()
-    unruled = prior.RAW.start + np.flatnonzero(np.repeat(_unruled(kernels), 3))
+    unruled = prior.RAW.start + np.flatnonzero(np.repeat(_unruled(kernels, fit), 3))
     usual[:, unruled] = fit.prior.variances[:, unruled] / 2
     usual[-1, prior.NOISE], tails[-1] = USUAL_NOISE**2, 1
     usual[-1, prior.DRIFT] = (USUAL_NOISE / 2) ** 2
@@ -245,22 +245,22 @@ def _usual_variances(kernels: Kernels, fit: Fit) -> tuple[Floats, Floats]:
     return usual, tails
 
 
-def _unruled(kernels: Kernels) -> Mask:
+def _unruled(kernels: Kernels, fit: Fit) -> Mask:
     """The flags of which the sharding rule says nothing in this job."""
-    return np.asarray(kernels.listed | (len(kernels.ruled_cases) == 0))
+    return np.asarray(kernels.listed | (not fit.prior.has_rule))
 
 
-def _flag_cause(kernels: Kernels, usual: Floats, column: int) -> Cause:
-    terms = np.zeros(usual.shape, dtype=bool)
+def _flag_cause(kernels: Kernels, fit: Fit, column: int) -> Cause:
+    terms = np.zeros(fit.variances.shape, dtype=bool)
     terms[:, prior.flag_terms(column)] = True
-    if kernels.space.dimensions[column].name == DMA_SIZE.name and len(kernels.ruled_cases):
+    if kernels.space.dimensions[column].name == DMA_SIZE.name and fit.prior.has_rule:
         terms[:, prior.DMA_TERMS + prior.DMA_COSTS] = True
         return Cause(terms, RULE_CHANCE)
-    stands_for_pieces = not kernels.listed[column] and not len(kernels.ruled_cases)
+    stands_for_pieces = not kernels.listed[column] and not fit.prior.has_rule
     return Cause(terms, RULE_CHANCE) if stands_for_pieces else Cause(terms)
 
 
-def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
+def _other_causes(kernels: Kernels, fit: Fit, usual: Floats) -> list[Cause]:
     """The first is that any flag matters, and the last is the noise between launches."""
 
     def terms(rows: slice | int, columns: slice | int | list[int] | Indices) -> Mask:
@@ -270,7 +270,7 @@ def _other_causes(kernels: Kernels, usual: Floats) -> list[Cause]:
 
     every, cases, shared = slice(None), slice(-1), -1
     raw = np.arange(usual.shape[1])[prior.RAW]
-    unruled = raw[np.repeat(_unruled(kernels), 3)]
+    unruled = raw[np.repeat(_unruled(kernels, fit), 3)]
     causes = [
         Cause(terms(every, slice(prior.NOISE))),
         Cause(terms(every, prior.PIECE_TERMS + prior.PIECE_COSTS), RULE_CHANCE),

@@ -81,7 +81,7 @@ class Surrogate:
         if self._kernels.space.has_many_switches:
             hypotheses = self._switch_hypotheses()
         else:
-            hypotheses = SparseModel(self._kernels, self._timings, self._fit).draw(self._effort)
+            hypotheses = SparseModel(self._kernels, self._timings, self._best_fit).draw(self._effort)
         return Posterior(self._kernels, self._timings, self._levels, hypotheses)
 
     @cached_property
