@@ -13,6 +13,7 @@ from scipy.optimize import least_squares
 
 from benchmarks import search_fabric_jobs, search_host_jobs, search_jobs, search_link_jobs, search_more_jobs
 from benchmarks import search_held_out as held_out
+from benchmarks import search_unseen as unseen
 from benchmarks.search_jobs import Job, Noise, steady_noise
 from benchmarks.search_released import ReleasedSearch
 from mxtune.flags.flagset import FlagSet
@@ -41,12 +42,14 @@ class Row:
 
 HELD_OUT = {
     "ruled": Row(held_out.ruled, 12, 200, 0.01),
-    "sixth-flag": Row(held_out.sixth_flag, 20, 300, 0.015),
-    "rough": Row(held_out.rough, 20, 80, 0.04),
+    "sixth-flag": Row(unseen.sixth_flag, 20, 300, 0.015),
+    "rough": Row(unseen.rough, 20, 200, 0.04),
     "switches-step": Row(held_out.switches_step, 20, 40, 0.08, switches=True),
     "switches-benchmark": Row(held_out.switches_benchmark, 20, 40, 0.08, switches=True),
 }
 DESIGNED = {
+    "balanced-sixth-flag": Row(held_out.sixth_flag, 20, 300, 0.015),
+    "geared": Row(held_out.rough, 20, 80, 0.04),
     "host": Row(search_host_jobs.ruled, 12, 80, 0.01),
     "host-sixth-flag": Row(search_host_jobs.sixth_flag, 20, 120, 0.015),
     "forks": Row(search_host_jobs.rough, 20, 40, 0.04),

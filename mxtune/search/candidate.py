@@ -1,7 +1,7 @@
 """The setting to put forward for confirmation.
 
-It starts as the setting that the sparse model expects to be fastest. Each change in it, and then the whole, is a bet
-that is taken only if
+It starts as the setting that is expected to be fastest. Each change in it, and then the whole, is a bet that is taken
+only if, by the sparse model,
 
     the time that it is expected to save  >  the price of being wrong x the chance that it does not help
 
@@ -31,7 +31,8 @@ def candidate_setting(known: Knowledge) -> Settings:
     if known.model is None:
         return plainest
     model = known.model.averaged
-    best = pruned(known, model, fastest_setting(known, model))
+    is_rough = known.model.rule_fails and not space.has_many_switches  # then nearly every size acts
+    best = pruned(known, model, fastest_setting(known, known.model.likeliest if is_rough else model))
     return best if _margins(known, model, plainest[None], best, LEAST_GAIN, CONFIRMING_PRICE)[0] > 0 else plainest
 
 

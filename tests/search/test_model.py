@@ -99,6 +99,13 @@ def test_the_rule_is_dropped_for_jobs_that_break_it_and_kept_for_those_that_foll
     assert dropped(search_jobs.ruled_exactly) == 0
 
 
+def test_sizes_that_move_all_cases_alike_are_not_taken_for_noise():
+    jobs = [job for job in map(search_jobs.rough_alike, range(8)) if job.loss(FlagSet()) > 0.2]
+    left = [job.loss(METHODS["mxtune"](job, 20)) / job.loss(FlagSet()) for job in jobs]
+    assert len(left) >= 5
+    assert np.mean(left) < 0.5
+
+
 def test_a_flag_that_does_nothing_seldom_earns_a_place_under_noise():
     candidates = [METHODS["mxtune"](search_jobs.ruled_exactly(seed, dma_acts=False), 12) for seed in range(8)]
     assert sum(map(bool, candidates)) >= 6

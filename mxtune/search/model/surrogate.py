@@ -67,7 +67,7 @@ class Surrogate:
         self.doubted = _doubted(space, ruled)
         self.rule_trails = self._best_fit is not ruled
         self.rule_fails = self.rule_trails and self._best_fit.score > fitter.fit(prior.indifferent()).score
-        self._fit = self._best_fit if self.rule_fails else ruled
+        self._fit = self._best_fit if self.rule_fails else ruled  # the model of switches takes its sizes as certain
 
     @cached_property
     def likeliest(self) -> Posterior:
