@@ -1,4 +1,7 @@
-"""Model jobs for published figures only. Keep them out of tests, and replace them if the search is tuned on them."""
+"""Model jobs for published figures only. Keep them out of tests, and replace them if the search is tuned on them.
+
+`sixth_flag` and `rough` are design jobs, which share this file's laws. Their held-out kinds are in `search_unseen`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
