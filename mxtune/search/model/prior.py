@@ -97,7 +97,7 @@ FAMILY_SPREAD = 1.4  # with all terms of its role
 COST_SPREAD = 1.8  # for a cost's price, which differs much from one network to another
 CASE_SPREAD = 0.7  # with the other terms of its case, or of its kind
 SHIFT_SPREAD = 1.0  # for a shift, with what the listed flags do otherwise
-LIKENESS_SPREAD = 2.5  # with all that tells `differing` cases apart, since they may be unrelated or all but alike
+DIFFERING_SPREAD = 2.5  # with all that tells `differing` cases apart, since they may be unrelated or all but alike
 NOISE_SPREAD = 1.5  # with all that disturbs a launch, since some jobs are far steadier than a benchmark
 
 
@@ -132,7 +132,8 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     packed = {space.dimensions[column].name for column in space.members}
     is_ruled = [case.op is not None and case.name not in unruled for case in cases]
     free: Role = "unruled" if any(is_ruled) or len(cases) == 1 else "differing"
-    roles = [[_role(name, case, case.name in unruled, free, packed) for name in space.columns] for case in cases]
+    pairs = zip(cases, is_ruled, strict=True)
+    roles = [[_role(name, case, ruled, free, packed) for name in space.columns] for case, ruled in pairs]
     roles.append([_shared_role(name, bool(unruled) or free == "differing") for name in space.columns])
     rule = np.outer([*is_ruled, False], list(RULE_SIZES.values()))
     if not set(space.columns) & set(LAYOUT_FLAGS):
@@ -148,13 +149,13 @@ def make_prior(space: Space, unruled: Collection[str] = ()) -> Prior:
     return Prior(roles, variances, _groups(roles, variances.shape), any(is_ruled))
 
 
-def _role(name: str, case: Case, unruled: bool, free: Role, packed: Collection[str]) -> Role:
+def _role(name: str, case: Case, ruled: bool, free: Role, packed: Collection[str]) -> Role:
     """`free` is the role of a size in a case that the rule does not describe."""
     if name == PREMAP.name:
         return "premap"
     if name not in LAYOUT_FLAGS:
         return "packed" if name in packed else "listed"
-    if case.op is None or unruled:
+    if not ruled:
         return free
     if name == DMA_SIZE.name:
         return "dma"
@@ -191,7 +192,7 @@ def _groups(roles: list[list[Role]], shape: tuple[int, ...]) -> Floats:
                 join(row, term, FAMILY_SPREAD, "family", "broken" if role in ("inert", "ruled") else role)
                 join(row, term, CASE_SPREAD, "kind", kind)
                 if role == "differing":
-                    join(row, term, LIKENESS_SPREAD, "likeness")
+                    join(row, term, DIFFERING_SPREAD, "differing")
         for term in range(NETWORK.start, NETWORK.stop):
             join(row, term, COST_SPREAD if term < COSTS.stop else CASE_SPREAD, "cost", term)
             join(row, term, FAMILY_SPREAD / 2, "rule")

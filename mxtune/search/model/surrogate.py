@@ -28,9 +28,8 @@ class Surrogate:
 
     `unruled` names the cases whose profiles disagreed with the sharding rule. The timings may disagree too: `doubted`
     names the flags that act as the rule does not allow. `rule_trails` says that the raw flags explain all cases better
-    than the rule does, which is enough to steer launches, and `rule_fails` that noise alone would not explain them
-    as well. `trusted` numbers the earlier runs in use, and `warm` holds the settings of all launches in use but cold
-    starts. `is_final` says that no launch follows.
+    than the rule does, which is enough to steer launches. `trusted` numbers the earlier runs in use, and `warm` holds
+    the settings of all launches in use but cold starts. `is_final` says that no launch follows.
     """
 
     def __init__(
@@ -60,14 +59,20 @@ class Surrogate:
 
         self.warm = self._timings.settings[~self._timings.cold]
         fitter = Fitter(self._kernels, self._timings)
-        ruled = self._best_fit = fitter.fit(prior)
+        ruled = self._ruled_fit = self._best_fit = fitter.fit(prior)
         described = {case.name for case in cases if case.op}
         if RULE_TRIAL <= len(self._timings) <= PLENTY / len(cases) and not described <= set(unruled):
             self._best_fit = max(ruled, fitter.fit(make_prior(space, described)), key=lambda fit: fit.score)
         self.doubted = _doubted(space, ruled)
         self.rule_trails = self._best_fit is not ruled
-        self.rule_fails = self.rule_trails and self._best_fit.score > fitter.fit(prior.indifferent()).score
-        self._fit = self._best_fit if self.rule_fails else ruled  # the model of switches takes its sizes as certain
+
+    @cached_property
+    def rule_fails(self) -> bool:
+        """Whether the rule trails, and noise alone would not explain the timings as well as the raw flags do."""
+        if not self.rule_trails:
+            return False
+        indifferent = Fitter(self._kernels, self._timings).fit(self._ruled_fit.prior.indifferent())
+        return self._best_fit.score > indifferent.score
 
     @cached_property
     def likeliest(self) -> Posterior:
@@ -89,15 +94,20 @@ class Surrogate:
         """The model of many switches, in which the other flags keep their likeliest sizes."""
         kernels, timings, space = self._kernels, self._timings, self._kernels.space
         seen = kernels.features(timings.settings, timings.runs)
-        others = self._hypothesis(self._other_variances(), self._fit.tails)
+        others = self._hypothesis(self._other_variances(), self._switch_fit.tails)
         covariances = launch_covariances(Terms(kernels, seen, seen, others.readings), timings.disturbances(), others)
-        logs = timings.logs - (seen.expected(others.variances[0]) + self._fit.curves).T
+        logs = timings.logs - (seen.expected(others.variances[0]) + self._switch_fit.curves).T
         rng = generator(space.problem.seed, "switches", len(timings))
         return SwitchModel(timings, space.switch_values(timings.settings), logs, covariances[0], rng, self._effort)
 
+    @property
+    def _switch_fit(self) -> Fit:
+        """The model of switches takes this fit's sizes as certain, so it keeps the rule until that fails."""
+        return self._best_fit if self.rule_fails else self._ruled_fit
+
     def _other_variances(self) -> Floats:
         """The likeliest, less those that the model of switches draws for itself."""
-        variances = self._fit.variances.copy()
+        variances = self._switch_fit.variances.copy()
         variances[:, [NOISE, DRIFT, COLD]] = 0
         for column in self._kernels.space.two_valued:
             variances[:, flag_terms(column)] = 0
